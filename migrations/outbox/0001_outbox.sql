@@ -1,6 +1,14 @@
 -- The outbox: its tables, triggers and outbox.enqueue. docs/schema.md explains them.
 
-CREATE SCHEMA IF NOT EXISTS outbox;
+-- CREATE SCHEMA IF NOT EXISTS needs the right to create schemas even when it
+-- does nothing, and the owner of a schema made beforehand may not have it.
+DO $$
+BEGIN
+    IF to_regnamespace('outbox') IS NULL THEN
+        CREATE SCHEMA outbox;
+    END IF;
+END
+$$;
 
 CREATE TABLE outbox.schema_migrations (
     version integer PRIMARY KEY

@@ -1,0 +1,111 @@
+// Package migrate applies, prints and checks the SQL files of one schema. A
+// schema's name is also the name of its folder in migrations.FS.
+package migrate
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"path"
+	"strconv"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/outboxrelay/outbox-relay/migrations"
+)
+
+// ErrOutdated means that a schema is missing, or older than this build needs.
+var ErrOutdated = errors.New("the database is not migrated")
+
+const (
+	undefinedTable   = "42P01"
+	undefinedSchema  = "3F000"
+	lockNotAvailable = "55P03"
+	deadlockDetected = "40P01"
+)
+
+// Querier is a pgx connection, pool or transaction.
+type Querier interface {
+	QueryRow(ctx context.Context, sql string, args ...any) pgx.Row
+}
+
+// Check wraps ErrOutdated, and says what to run, if the schema is missing or
+// too old. It accepts a newer schema, so that old and new relays can overlap.
+func Check(ctx context.Context, q Querier, schema string) error {
+	files, err := load(migrations.FS, schema)
+	if err != nil {
+		return err
+	}
+	var have int
+	err = q.QueryRow(ctx, versionQuery(schema)).Scan(&have)
+	if err != nil && !hasCode(err, undefinedTable) && !hasCode(err, undefinedSchema) {
+		return err
+	}
+
+	command := "relay migrate"
+	if schema != "outbox" {
+		command += " --" + schema
+	}
+	switch need := files[len(files)-1].version; {
+	case have == 0:
+		return fmt.Errorf("%w: the %s schema is missing; run `%s`", ErrOutdated, schema, command)
+	case have < need:
+		return fmt.Errorf("%w: the %s schema is at version %d and this build needs %d; run `%s`",
+			ErrOutdated, schema, have, need, command)
+	}
+	return nil
+}
+
+// Print writes all of the schema's SQL, in the order in which it is applied.
+func Print(w io.Writer, schema string) error {
+	files, err := load(migrations.FS, schema)
+	if err != nil {
+		return err
+	}
+	for _, f := range files {
+		if _, err := fmt.Fprintf(w, "-- %s\n%s\n", f.name, f.sql); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+type file struct {
+	name    string // outbox/0001_outbox.sql
+	version int
+	sql     string
+}
+
+// load returns at least one file, in name order.
+func load(fsys fs.FS, schema string) ([]file, error) {
+	names, err := fs.Glob(fsys, schema+"/*.sql")
+	if err != nil || len(names) == 0 {
+		return nil, fmt.Errorf("there are no migrations for a schema named %q", schema)
+	}
+	files := make([]file, len(names))
+	for i, name := range names {
+		number, _, _ := strings.Cut(path.Base(name), "_")
+		if version, err := strconv.Atoi(number); err != nil || version != i+1 {
+			return nil, fmt.Errorf("the name of migration %s must start with %04d_", name, i+1)
+		}
+		sql, err := fs.ReadFile(fsys, name)
+		if err != nil {
+			return nil, err
+		}
+		files[i] = file{name: name, version: i + 1, sql: string(sql)}
+	}
+	return files, nil
+}
+
+func versionQuery(schema string) string {
+	return "SELECT coalesce(max(version), 0) FROM " + pgx.Identifier{schema, "schema_migrations"}.Sanitize()
+}
+
+func hasCode(err error, code string) bool {
+	pgErr, ok := errors.AsType[*pgconn.PgError](err)
+	return ok && pgErr.Code == code
+}
