@@ -1,0 +1,214 @@
+package kafka
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"regexp"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/outboxrelay/outbox-relay/sinks"
+)
+
+const (
+	askTimeout   = 7 * time.Second
+	askNextAfter = 500 * time.Millisecond
+
+	topicFreshFor   = 30 * time.Second
+	problemFreshFor = time.Second
+	// remembered is how long a stale entry still tells that a problem is not new.
+	remembered = 10 * time.Minute
+
+	noLeader = -1
+)
+
+var topicName = regexp.MustCompile(`^[a-zA-Z0-9._-]{1,249}$`)
+
+// topic is what the cluster last said about one topic.
+type topic struct {
+	name    string
+	id      [16]byte
+	leaders []int32      // by partition
+	problem sinks.Result // every message's result, if Err is set
+
+	batchBytes atomic.Int64 // shrinks when the broker finds a batch too large
+}
+
+// partitionID includes the topic's id, so that a recreated topic starts clean.
+type partitionID struct {
+	topic     string
+	topicID   [16]byte
+	partition int32
+}
+
+func newTopic(name string, meta kmsg.MetadataResponseTopic) *topic {
+	t := &topic{name: name, id: meta.TopicID, leaders: make([]int32, len(meta.Partitions))}
+	t.batchBytes.Store(defaultMaxBytes)
+	for _, p := range meta.Partitions {
+		if p.Partition >= 0 && int(p.Partition) < len(t.leaders) {
+			t.leaders[p.Partition] = p.Leader
+		}
+	}
+	err := kerr.ErrorForCode(meta.ErrorCode)
+	if err == nil && len(t.leaders) > 0 {
+		return t
+	}
+	t.problem = sinks.Result{Outcome: sinks.PushedBack, Err: fmt.Errorf("topic %q: %w", name, cmp.Or[error](err, kerr.LeaderNotAvailable))}
+	switch {
+	case errors.Is(err, kerr.InvalidTopicException):
+		t.problem.Outcome = sinks.Invalid
+	case errors.Is(err, kerr.UnknownTopicOrPartition), errors.Is(err, kerr.TopicAuthorizationFailed):
+		t.problem.Outcome = sinks.Refused
+	}
+	return t
+}
+
+func checkTopicName(name string) error {
+	if topicName.MatchString(name) && name != "." && name != ".." {
+		return nil
+	}
+	return fmt.Errorf(`topic %q is not a legal Kafka name: use 1 to 249 ASCII letters, digits, ".", "_" or "-"`, name)
+}
+
+// fetchTopics asks the cluster about the named topics, and stores its answers
+// in the sink's cache and in found.
+func (s *Sink) fetchTopics(ctx context.Context, client *kgo.Client, names []string, found map[string]*topic) error {
+	resp, err := ask(ctx, client, func(ctx context.Context) (*kmsg.MetadataResponse, error) {
+		req := kmsg.NewPtrMetadataRequest()
+		req.AllowAutoTopicCreation = s.createTopics
+		for _, name := range names {
+			req.Topics = append(req.Topics, kmsg.MetadataRequestTopic{Topic: &name})
+		}
+		return req.RequestWith(ctx, client)
+	})
+	if err != nil {
+		return err
+	}
+	answers := make(map[string]kmsg.MetadataResponseTopic, len(names))
+	for _, meta := range resp.Topics {
+		if meta.Topic != nil {
+			answers[*meta.Topic] = meta
+		}
+	}
+	for _, name := range names {
+		t := newTopic(name, answers[name])
+		found[name] = t
+		if t.problem.Err != nil {
+			s.topics.put(name, t, problemFreshFor)
+		} else {
+			s.topics.put(name, t, topicFreshFor)
+		}
+	}
+	return nil
+}
+
+// fetchSizeLimit returns the topic's max.message.bytes, or 0 if the cluster
+// does not tell: that takes a permission which a producer need not have.
+func fetchSizeLimit(ctx context.Context, client *kgo.Client, name string) int {
+	const setting = "max.message.bytes"
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	resp, err := ask(ctx, client, func(ctx context.Context) (*kmsg.DescribeConfigsResponse, error) {
+		req := kmsg.NewPtrDescribeConfigsRequest()
+		req.Resources = []kmsg.DescribeConfigsRequestResource{
+			{ResourceType: kmsg.ConfigResourceTypeTopic, ResourceName: name, ConfigNames: []string{setting}},
+		}
+		return req.RequestWith(ctx, client)
+	})
+	if err != nil || len(resp.Resources) == 0 {
+		return 0
+	}
+	for _, config := range resp.Resources[0].Configs {
+		if config.Name == setting && config.Value != nil {
+			limit, _ := strconv.Atoi(*config.Value)
+			return limit
+		}
+	}
+	return 0
+}
+
+// ask returns the first answer to a request that any broker can serve. The
+// client takes its brokers in turn, so repeating a failed or slow request
+// keeps one dead broker from looking like a dead cluster.
+func ask[T any](ctx context.Context, client *kgo.Client, request func(context.Context) (*T, error)) (*T, error) {
+	ctx, cancel := context.WithTimeout(ctx, askTimeout)
+	defer cancel()
+
+	type answer struct {
+		resp *T
+		err  error
+	}
+	tries := len(client.SeedBrokers()) + len(client.DiscoveredBrokers()) + 1
+	answers := make(chan answer, tries)
+	var firstErr error
+	for started, failed := 0, 0; failed < tries; {
+		if started < tries {
+			started++
+			go func() {
+				resp, err := request(ctx)
+				answers <- answer{resp, err}
+			}()
+		}
+		select {
+		case a := <-answers:
+			if a.err == nil {
+				return a.resp, nil
+			}
+			failed++
+			firstErr = cmp.Or(firstErr, a.err)
+		case <-time.After(askNextAfter):
+		case <-ctx.Done():
+			return nil, fmt.Errorf("no answer from Kafka: %w", cmp.Or(firstErr, ctx.Err()))
+		}
+	}
+	return nil, fmt.Errorf("cannot connect to Kafka: %w", firstErr)
+}
+
+// expiring is a concurrent map whose entries go stale, and later go away.
+type expiring[K comparable, V any] struct {
+	mu      sync.Mutex
+	entries map[K]expiringEntry[V]
+	swept   time.Time
+}
+
+type expiringEntry[V any] struct {
+	value   V
+	staleAt time.Time
+}
+
+// get returns the zero value for an unknown key.
+func (e *expiring[K, V]) get(key K) (value V, fresh bool) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	entry, ok := e.entries[key]
+	return entry.value, ok && time.Now().Before(entry.staleAt)
+}
+
+func (e *expiring[K, V]) put(key K, value V, freshFor time.Duration) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.entries == nil {
+		e.entries = map[K]expiringEntry[V]{}
+	}
+	now := time.Now()
+	if now.Sub(e.swept) > time.Minute {
+		e.swept = now
+		maps.DeleteFunc(e.entries, func(_ K, old expiringEntry[V]) bool { return now.Sub(old.staleAt) > remembered })
+	}
+	e.entries[key] = expiringEntry[V]{value, now.Add(freshFor)}
+}
+
+func (e *expiring[K, V]) delete(key K) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	delete(e.entries, key)
+}

@@ -1,0 +1,123 @@
+package kafka
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"strings"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/sasl"
+	"github.com/twmb/franz-go/pkg/sasl/plain"
+	"github.com/twmb/franz-go/pkg/sasl/scram"
+)
+
+const (
+	// defaultMaxBytes is Kafka's own default for max.message.bytes.
+	defaultMaxBytes = 1<<20 + 12
+	// maxRequestBytes is Kafka's default for socket.request.max.bytes.
+	maxRequestBytes = 100 << 20
+)
+
+// Config holds the sink's settings. Only Brokers is required.
+type Config struct {
+	// Brokers are the host:port addresses from which to learn the cluster.
+	Brokers []string
+
+	// Compression is none, gzip, snappy, lz4 or zstd. Empty means snappy.
+	Compression string
+
+	// MaxMessageBytes limits a record with its key, headers and framing,
+	// before compression. Zero means 1,048,588, a broker's default.
+	MaxMessageBytes int
+
+	// CreateTopics asks the broker to create missing topics.
+	CreateTopics bool
+
+	// TLS turns encryption on. An empty ServerName takes each broker's host.
+	TLS *tls.Config
+
+	// SASLMechanism is empty, plain, scram-sha-256 or scram-sha-512.
+	SASLMechanism string
+
+	// Credentials is called for each login, so that secrets can rotate.
+	Credentials func() (user, password string, err error)
+
+	// Logger defaults to slog.Default().
+	Logger *slog.Logger
+}
+
+func (c Config) compressor() (kgo.Compressor, error) {
+	codec, ok := map[string]kgo.CompressionCodec{
+		"none":   kgo.NoCompression(),
+		"gzip":   kgo.GzipCompression(),
+		"snappy": kgo.SnappyCompression(),
+		"lz4":    kgo.Lz4Compression(),
+		"zstd":   kgo.ZstdCompression(),
+	}[cmp.Or(strings.ToLower(c.Compression), "snappy")]
+	if !ok {
+		return nil, fmt.Errorf("compression %q is not one of none, gzip, snappy, lz4, zstd", c.Compression)
+	}
+	return kgo.DefaultCompressor(codec)
+}
+
+func (c Config) clientOptions() ([]kgo.Opt, error) {
+	if len(c.Brokers) == 0 {
+		return nil, errors.New("no brokers given")
+	}
+	for i, address := range c.Brokers {
+		// The address stays out of the error: a pasted URL may hold a password.
+		if address == "" || strings.ContainsAny(address, "@/, ") {
+			return nil, fmt.Errorf("broker address %d is not of the form host:port", i+1)
+		}
+	}
+	if c.MaxMessageBytes < 0 {
+		return nil, errors.New("the message size limit must not be negative")
+	}
+	opts := []kgo.Opt{
+		kgo.SeedBrokers(c.Brokers...),
+		kgo.ClientID("outbox-relay"),
+		kgo.RequiredAcks(kgo.AllISRAcks()),
+		kgo.ProduceRequestTimeout(patience),
+		kgo.BrokerMaxWriteBytes(maxRequestBytes),
+		kgo.RequestRetries(0),
+		kgo.RequestTimeoutOverhead(30 * time.Second), // each request has a deadline of its own
+		kgo.ConnIdleTimeout(3 * time.Minute),
+		kgo.DisableClientMetrics(),
+	}
+	if c.TLS != nil {
+		opts = append(opts, kgo.DialTLSConfig(c.TLS))
+	}
+	if c.SASLMechanism == "" {
+		return opts, nil
+	}
+	mechanism, err := c.mechanism()
+	return append(opts, kgo.SASL(mechanism)), err
+}
+
+func (c Config) mechanism() (sasl.Mechanism, error) {
+	if c.Credentials == nil {
+		return nil, errors.New("a SASL mechanism needs credentials")
+	}
+	scramLogin := func(context.Context) (scram.Auth, error) {
+		user, password, err := c.Credentials()
+		return scram.Auth{User: user, Pass: password}, err
+	}
+	switch strings.ToLower(c.SASLMechanism) {
+	case "plain":
+		return plain.Plain(func(context.Context) (plain.Auth, error) {
+			user, password, err := c.Credentials()
+			return plain.Auth{User: user, Pass: password}, err
+		}), nil
+	case "scram-sha-256":
+		return scram.Sha256(scramLogin), nil
+	case "scram-sha-512":
+		return scram.Sha512(scramLogin), nil
+	default:
+		return nil, fmt.Errorf("SASL mechanism %q is not one of plain, scram-sha-256, scram-sha-512", c.SASLMechanism)
+	}
+}

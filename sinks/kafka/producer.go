@@ -1,0 +1,222 @@
+package kafka
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/outboxrelay/outbox-relay/sinks"
+)
+
+const (
+	noProducerID = -1
+	retryPause   = 200 * time.Millisecond
+	// slowLink is the least speed, in bytes a second, that a request's deadline allows for.
+	slowLink = 1 << 20
+)
+
+// producer is one idempotent producer with its own connections. It serves one
+// call at a time.
+//
+// A broker confirms, without writing it, any batch whose sequence numbers it
+// has seen. So numbers that may have been written are only ever sent again
+// with the very same bytes. When such a batch is given up, the producer is
+// spent, and starts a new epoch before it sends anything else.
+type producer struct {
+	client *kgo.Client
+
+	id        int64
+	epoch     int16
+	spent     bool
+	sequences map[partitionID]int32
+
+	partitioner kgo.TopicPartitioner
+	keyHolder   kgo.Record
+	records     []byte
+	compressed  bytes.Buffer
+}
+
+func newProducer(client *kgo.Client) *producer {
+	return &producer{
+		client:      client,
+		id:          noProducerID,
+		spent:       true,
+		sequences:   map[partitionID]int32{},
+		partitioner: kgo.StickyKeyPartitioner(nil).ForTopic(""),
+	}
+}
+
+// partitionOf hashes a key as the Java client does.
+func (p *producer) partitionOf(key string, partitions int) int32 {
+	if p.keyHolder.Key == nil {
+		p.keyHolder.Key = []byte{} // an empty key is hashed; a nil key is not
+	}
+	p.keyHolder.Key = append(p.keyHolder.Key[:0], key...)
+	return int32(p.partitioner.Partition(&p.keyHolder, partitions))
+}
+
+// renew starts a new epoch, which also makes brokers turn down stragglers from
+// the old one. It takes a new id when it has none or the epochs have run out.
+func (p *producer) renew(ctx context.Context) error {
+	if p.id != noProducerID && p.epoch < math.MaxInt16-1 {
+		p.epoch++
+	} else if err := p.fetchID(ctx); err != nil {
+		return err
+	}
+	p.spent = false
+	clear(p.sequences)
+	return nil
+}
+
+func (p *producer) fetchID(ctx context.Context) error {
+	for start := time.Now(); ; {
+		resp, err := ask(ctx, p.client, func(ctx context.Context) (*kmsg.InitProducerIDResponse, error) {
+			return kmsg.NewPtrInitProducerIDRequest().RequestWith(ctx, p.client)
+		})
+		if err != nil {
+			return err
+		}
+		err = kerr.ErrorForCode(resp.ErrorCode)
+		if err == nil {
+			p.id, p.epoch = resp.ProducerID, resp.ProducerEpoch
+			return nil
+		}
+		if !kerr.IsRetriable(err) || time.Since(start) > askTimeout {
+			return fmt.Errorf("cannot get a producer id: %w", err)
+		}
+		if err := pause(ctx); err != nil {
+			return err
+		}
+	}
+}
+
+// batch is the front of a queue, encoded.
+type batch struct {
+	wire     []byte
+	count    int
+	rawBytes int  // the size before compression
+	unsure   bool // an earlier try may have been written
+}
+
+// encode takes as many messages from the front of the queue as its limits
+// allow, and at least one.
+func (p *producer) encode(q *queue, messages []sinks.Message, compressor kgo.Compressor) *batch {
+	b := &batch{rawBytes: batchHeaderBytes}
+	maxBytes := int(q.topic.batchBytes.Load())
+	for _, i := range q.pending[:min(len(q.pending), q.maxCount)] {
+		size := recordBytes(&messages[i], b.count)
+		if b.count > 0 && b.rawBytes+size > maxBytes {
+			break
+		}
+		b.rawBytes += size
+		b.count++
+	}
+	records := slices.Grow(p.records[:0], b.rawBytes)
+	for place, i := range q.pending[:b.count] {
+		records = appendRecord(records, &messages[i], place)
+	}
+	header := kmsg.RecordBatch{
+		ProducerID:    p.id,
+		ProducerEpoch: p.epoch,
+		FirstSequence: p.sequences[q.id],
+		NumRecords:    int32(b.count),
+		Records:       records,
+	}
+	if compressor != nil {
+		p.compressed.Reset()
+		if small, codec := compressor.Compress(&p.compressed, records); codec > kgo.CodecNone && len(small) < len(records) {
+			header.Records, header.Attributes = small, int16(codec)
+		}
+	}
+	b.wire = sealBatch(header)
+	if b.rawBytes <= defaultMaxBytes {
+		p.records = records
+	} else {
+		p.compressed = bytes.Buffer{} // keep no buffer of an outsize message
+	}
+	return b
+}
+
+// advance moves past a confirmed batch. Sequence numbers wrap to zero.
+func (p *producer) advance(id partitionID, count int) {
+	p.sequences[id] = (p.sequences[id] + int32(count)) & math.MaxInt32
+}
+
+// reply is a broker's answer for one batch.
+type reply struct {
+	err      error
+	silent   bool // the broker did not answer at all
+	culprits []kmsg.ProduceResponseTopicPartitionErrorRecord
+}
+
+var errNoReply = errors.New("the broker's answer left out the partition")
+
+// send puts the batches of queues that share a leader in one request, and
+// leaves each queue its reply.
+func (p *producer) send(ctx context.Context, leader int32, queues []*queue) {
+	req := kmsg.NewPtrProduceRequest()
+	req.Acks = -1
+	req.TimeoutMillis = int32(patience.Milliseconds())
+	size := 0
+	for _, q := range queues {
+		at := slices.IndexFunc(req.Topics, func(t kmsg.ProduceRequestTopic) bool { return t.Topic == q.id.topic })
+		if at < 0 {
+			at = len(req.Topics)
+			req.Topics = append(req.Topics, kmsg.ProduceRequestTopic{Topic: q.id.topic, TopicID: q.id.topicID})
+		}
+		req.Topics[at].Partitions = append(req.Topics[at].Partitions,
+			kmsg.ProduceRequestTopicPartition{Partition: q.id.partition, Records: q.batch.wire})
+		size += len(q.batch.wire)
+	}
+
+	ctx, cancel := context.WithTimeout(ctx, patience+2*time.Second+time.Duration(size/slowLink)*time.Second)
+	defer cancel()
+	resp, err := req.RequestWith(ctx, p.client.Broker(int(leader)))
+	for _, q := range queues {
+		if err != nil {
+			q.reply = reply{err: fmt.Errorf("no answer from broker %d: %w", leader, err), silent: true}
+		} else {
+			q.reply = replyFor(q.id, resp)
+		}
+	}
+}
+
+func replyFor(id partitionID, resp *kmsg.ProduceResponse) reply {
+	for _, t := range resp.Topics {
+		// An answer names its topic or, from version 13, gives its id.
+		if t.Topic != id.topic && (t.Topic != "" || t.TopicID != id.topicID) {
+			continue
+		}
+		for i := range t.Partitions {
+			if p := &t.Partitions[i]; p.Partition == id.partition {
+				return reply{err: explain(kerr.ErrorForCode(p.ErrorCode), p.ErrorMessage), culprits: p.ErrorRecords}
+			}
+		}
+	}
+	return reply{err: errNoReply}
+}
+
+// explain adds the broker's own words, if it gave any, to an error code.
+func explain(err error, words *string) error {
+	if err == nil || words == nil || *words == "" {
+		return err
+	}
+	return fmt.Errorf("%w (%s)", err, *words)
+}
+
+func pause(ctx context.Context) error {
+	select {
+	case <-time.After(retryPause):
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
