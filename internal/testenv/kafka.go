@@ -119,7 +119,7 @@ func kafkaProperties(broker, controller string, extra []string) []string {
 
 func (k *Kafka) java(args ...string) *exec.Cmd {
 	return exec.Command(javaProgram.find(), append([]string{
-		"-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-BytecodeVerificationRemote",
+		"-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1",
 		"-XX:-UsePerfData", "-Djava.io.tmpdir=" + k.Dir(), // no files outside the folder
 		"-Djava.net.preferIPv4Stack=true", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
 		"-cp", k.classPath,
