@@ -1,0 +1,120 @@
+package rabbitmq
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"regexp"
+	"strconv"
+	"strings"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+
+	"github.com/outboxrelay/outbox-relay/sinks"
+)
+
+// The broker's wording only saves rounds, by extending one answer to similar
+// messages. An error in other words still lands on the right message.
+var (
+	tooLarge      = regexp.MustCompile(`^PRECONDITION_FAILED - message size \d+ is larger than (?:configured )?max size (\d+)`)
+	aboutExchange = regexp.MustCompile(`^\w+ - (no|(write )?access to|cannot publish to internal) exchange '`)
+	aboutTopic    = regexp.MustCompile(`^\w+ - (write )?access to topic '`)
+)
+
+// failed handles a round in which channels closed.
+func (d *delivery) failed(ctx context.Context, flights []flight, apart bool) error {
+	for _, f := range flights {
+		if f.decided() {
+			continue
+		}
+		cause := f.result.Err
+		e := channelError(cause)
+		switch {
+		case choked(cause):
+			return d.blameChoke(flights, cause)
+		case e == nil:
+			return fmt.Errorf("lost the connection to RabbitMQ: %w", cause)
+		case apart || len(flights) == 1:
+			if err := d.blame(ctx, f, e); err != nil {
+				return err
+			}
+		default:
+			d.narrow(flights, e)
+			return nil
+		}
+	}
+	return nil
+}
+
+// blame decides a message that closed a channel on its own, and with it all
+// that would meet the same answer.
+func (d *delivery) blame(ctx context.Context, culprit flight, e *amqp.Error) error {
+	h, r, reason := &d.sink.history, culprit.route, errors.New(e.Reason)
+	switch {
+	case d.applySizeLimit(e) && culprit.decided():
+	case e.Code == amqp.NotFound && r.exchange == ownExchange && d.declares < maxDeclares:
+		d.declares++
+		if err := d.link.ensureExchange(ctx); channelError(err) == nil {
+			return err
+		}
+	case aboutExchange.MatchString(e.Reason):
+		h.setExchange(r.exchange, false)
+		d.decide(sinks.Refused, reason, func(f flight) bool { return f.route.exchange == r.exchange })
+	case aboutTopic.MatchString(e.Reason):
+		h.suspect(r, 0)
+		d.decide(sinks.Refused, reason, func(f flight) bool { return f.route == r })
+	default:
+		h.suspect(r, 0)
+		*culprit.result = sinks.Result{Outcome: sinks.Refused, Err: reason}
+	}
+	return nil
+}
+
+// narrow makes sure that a failed group is not sent the same way again.
+func (d *delivery) narrow(group []flight, e *amqp.Error) {
+	d.window = 1
+	d.applySizeLimit(e)
+	exchange, topic := aboutExchange.MatchString(e.Reason), aboutTopic.MatchString(e.Reason)
+	for _, f := range group {
+		if exchange {
+			d.sink.history.setExchange(f.route.exchange, false)
+		} else if topic && strings.Contains(e.Reason, "topic '"+f.route.topic+"'") {
+			d.sink.history.suspect(f.route, 0)
+		}
+	}
+}
+
+// applySizeLimit decides every body over the limit, if the error states one.
+func (d *delivery) applySizeLimit(e *amqp.Error) bool {
+	match := tooLarge.FindStringSubmatch(e.Reason)
+	if match == nil {
+		return false
+	}
+	limit, err := strconv.Atoi(match[1])
+	if err != nil {
+		return false
+	}
+	d.sink.history.setSafeSize(limit)
+	for _, f := range d.todo {
+		if size := len(f.message.Body); size > limit && !f.decided() {
+			*f.result = sinks.Result{Outcome: sinks.Invalid, Err: fmt.Errorf(
+				"the body has %d bytes, and RabbitMQ's max_message_size is %d", size, limit)}
+		}
+	}
+	return true
+}
+
+// blameChoke handles a connection that the broker closed over what it was
+// sent. The fault may be the broker's own, so no attempt is charged.
+func (d *delivery) blameChoke(flights []flight, cause error) error {
+	d.link.spent, d.window = true, 1
+	cause = fmt.Errorf("RabbitMQ closed the connection: %w", cause)
+	if len(flights) == 1 {
+		d.sink.history.suspect(flights[0].route, 0)
+		*flights[0].result = sinks.Result{Outcome: sinks.PushedBack, Err: cause}
+	}
+	if d.chokes++; d.chokes == maxChokes {
+		return cause
+	}
+	return nil
+}
