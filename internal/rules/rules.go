@@ -1,0 +1,124 @@
+// Package rules decides, without a database or a broker, which rows may be
+// sent when, and what becomes of each.
+//
+// Order rests on two rules. A row behind a retrying, dead or held row of its
+// key is held. And a key's next row is sent only when the one before is done
+// with, or through a sink that keeps the order itself. Releasing a held row is
+// therefore never unsafe: it passes both rules again.
+package rules
+
+import (
+	"time"
+
+	"github.com/outboxrelay/outbox-relay/sinks"
+)
+
+// Row is a pending row, or a retrying one that is due.
+type Row struct {
+	sinks.Message
+	Seq        int64
+	Lane       int
+	RawHeaders []byte    // the writer's JSON
+	DueAt      time.Time // zero unless it was scheduled
+	Expired    bool
+	Attempts   int
+	Pushbacks  int
+}
+
+// Key is an ordering key and the lane that it hashes to.
+type Key struct {
+	Lane int
+	Name string
+}
+
+// Stuck gives the seq of a key's first row in each status, or 0 for none.
+type Stuck struct {
+	Retrying, Dead, Held int64
+}
+
+// Status is a row's next status. The empty one leaves the row as it was.
+type Status string
+
+// The statuses that a pass can give.
+const (
+	Unchanged Status = ""
+	Sent      Status = "sent"
+	Retrying  Status = "retrying"
+	Held      Status = "held"
+	Dead      Status = "dead"
+	Expired   Status = "expired"
+)
+
+// Verdict is what a pass decided for one row. The fields after Status are set
+// for Retrying and Dead.
+type Verdict struct {
+	Status    Status
+	Attempts  int
+	Pushbacks int
+	Wait      time.Duration
+	Err       error
+}
+
+// Release asks for a key's first held rows to become pending.
+type Release struct {
+	Key  Key
+	Rows int
+}
+
+// Policy holds the settings that the rules depend on.
+type Policy struct {
+	MaxAttempts        int
+	RetryMin, RetryMax time.Duration
+	SkipDead           bool
+	Pipeline           bool           // the sink keeps a key's order itself
+	Random             func() float64 // in [0, 1)
+}
+
+// A full queue is nobody's fault and may clear at any time, so its messages
+// are tried more often than refused ones.
+const maxPushbackWait = 30 * time.Second
+
+// holds reports whether the row with this seq has to wait for an earlier one.
+func (p Policy) holds(s Stuck, seq int64) bool {
+	earlier := func(first int64) bool { return first != 0 && first < seq }
+	return earlier(s.Retrying) || earlier(s.Held) || (earlier(s.Dead) && !p.SkipDead)
+}
+
+// Stranded reports whether a key has held rows with nothing left to wait for.
+func (p Policy) Stranded(s Stuck) bool {
+	return s.Held != 0 && !p.holds(s, s.Held)
+}
+
+// judge turns a sink's result into a verdict.
+func (p Policy) judge(row *Row, result sinks.Result) Verdict {
+	v := Verdict{Attempts: row.Attempts, Pushbacks: row.Pushbacks, Err: result.Err}
+	switch result.Outcome {
+	case sinks.Confirmed:
+		return Verdict{Status: Sent}
+	case sinks.PushedBack:
+		v.Pushbacks++
+		v.Status = Retrying
+		v.Wait = Backoff(v.Pushbacks, p.RetryMin, max(p.RetryMin, min(p.RetryMax, maxPushbackWait)), p.Random())
+	case sinks.Refused, sinks.Invalid:
+		v.Attempts++
+		v.Status = Dead
+		if result.Outcome == sinks.Refused && v.Attempts < p.MaxAttempts {
+			v.Status = Retrying
+			v.Wait = Backoff(v.Attempts, p.RetryMin, p.RetryMax, p.Random())
+		}
+	default:
+		return Verdict{}
+	}
+	return v
+}
+
+// Backoff is the wait after the nth failure: least, doubling up to most, less
+// up to a quarter by chance so that rows that failed together drift apart. It
+// is never under least.
+func Backoff(n int, least, most time.Duration, random float64) time.Duration {
+	wait := least
+	for ; n > 1 && wait < most; n-- {
+		wait += min(wait, most-wait)
+	}
+	return max(least, wait-time.Duration(random*float64(wait/4)))
+}

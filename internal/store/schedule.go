@@ -1,0 +1,58 @@
+package store
+
+import (
+	"context"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgtype"
+)
+
+const nextDueSQL = `
+	SELECT least(greatest((
+		SELECT coalesce((SELECT coalesce(deliver_at, now()) FROM outbox.messages
+		                 WHERE destination = $1 AND status = 'scheduled' ORDER BY deliver_at LIMIT 1), 'infinity')
+	), now()), now() + interval '1 day') - now()`
+
+// NextDue is the time until the first scheduled row is due, a day at most.
+func (s *Store) NextDue(ctx context.Context) (wait time.Duration, err error) {
+	err = s.transact(ctx, func(b *pgx.Batch) { oneRow(b.Queue(nextDueSQL, s.destination), &wait) })
+	return wait, err
+}
+
+// takeTurn queues a lock that lets one relay at a time do a chore for the
+// destination. The setting outbox.turn says whether this one has it.
+func (s *Store) takeTurn(b *pgx.Batch, chore int) {
+	b.Queue(`SELECT set_config('outbox.turn', pg_try_advisory_xact_lock($1::int + $2::int, hashtext($3::text))::text, true)`,
+		lockSpace, chore, s.destination)
+}
+
+const myTurn = `current_setting('outbox.turn')::boolean`
+
+const dueSQL = `
+	SELECT id FROM outbox.messages
+	WHERE destination = $1 AND status = 'scheduled' AND deliver_at <= statement_timestamp() AND ` + myTurn + `
+	ORDER BY deliver_at, seq LIMIT $2::int`
+
+const promoteSQL = `
+	UPDATE outbox.messages SET status = 'pending', seq = DEFAULT
+	WHERE destination = $1 AND id = $2 AND status || '' = 'scheduled' AND deliver_at <= statement_timestamp()`
+
+// Promote makes up to limit due rows pending, each under a new seq, and
+// returns how many. It takes a statement a row, because one statement for all
+// would number them in the order of its plan.
+func (s *Store) Promote(ctx context.Context, limit int) (int, error) {
+	promote := &pgx.Batch{}
+	tx, err := s.open(ctx, timeLeft(ctx), func(b *pgx.Batch) {
+		s.takeTurn(b, lockSchedule)
+		var id pgtype.UUID
+		eachRow(b.Queue(dueSQL, s.destination, limit), []any{&id},
+			func() { promote.Queue(promoteSQL, s.destination, id) })
+	})
+	if err != nil {
+		return 0, err
+	}
+	defer tx.end(ctx)
+	n := promote.Len()
+	return n, tx.commit(ctx, promote)
+}

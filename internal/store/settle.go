@@ -1,0 +1,84 @@
+package store
+
+import (
+	"context"
+	"strings"
+
+	"github.com/google/uuid"
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgtype"
+
+	"github.com/outboxrelay/outbox-relay/internal/rules"
+)
+
+const maxErrorBytes = 2000
+
+// The rows themselves are not locked, so one may be deleted during its publish
+// and its id used again. The newcomer has a higher seq than any that was read.
+const theseRows = `destination = $1 AND id = ANY ($2::uuid[]) AND seq <= $3`
+
+// A row that someone changed by hand meanwhile keeps that change. The
+// concatenation stops the planner from scanning a partial index for it.
+const stillOpen = ` AND status || '' IN ('pending', 'retrying')`
+
+const (
+	markSentSQL   = `UPDATE outbox.messages SET status = 'sent', sent_at = statement_timestamp() WHERE ` + theseRows
+	deleteSentSQL = `DELETE FROM outbox.messages WHERE ` + theseRows
+	holdSQL       = `UPDATE outbox.messages SET status = 'held' WHERE ` + theseRows + stillOpen
+	expireSQL     = `UPDATE outbox.messages SET status = 'expired', closed_at = statement_timestamp() WHERE ` + theseRows + stillOpen
+	failSQL       = `
+		UPDATE outbox.messages
+		SET status = $4, attempts = $5, pushbacks = $6, last_error = $7,
+		    next_attempt_at = least(statement_timestamp() + $8::interval, expires_at)
+		WHERE ` + theseRows + stillOpen
+)
+
+// Settle stores the batch's verdicts and commits. With deleteSent it removes
+// confirmed rows instead of marking them.
+func (c *Claim) Settle(ctx context.Context, batch *rules.Batch, deleteSent bool) error {
+	s := c.tx.store
+	b := &pgx.Batch{}
+	ids := map[rules.Status][]pgtype.UUID{}
+	var lastSeq int64
+	for i, v := range batch.Verdicts {
+		row := &batch.Rows[i]
+		parsed, err := uuid.Parse(row.ID)
+		if err != nil {
+			return err
+		}
+		id := pgtype.UUID{Bytes: parsed, Valid: true}
+		lastSeq = max(lastSeq, row.Seq)
+		if v.Status == rules.Retrying || v.Status == rules.Dead {
+			b.Queue(failSQL, s.destination, []pgtype.UUID{id}, row.Seq,
+				string(v.Status), v.Attempts, v.Pushbacks, storable(v.Err), v.Wait)
+		} else {
+			ids[v.Status] = append(ids[v.Status], id)
+		}
+	}
+	queue := func(status rules.Status, sql string) {
+		if len(ids[status]) > 0 {
+			b.Queue(sql, s.destination, ids[status], lastSeq)
+		}
+	}
+	if deleteSent {
+		queue(rules.Sent, deleteSentSQL)
+	} else {
+		queue(rules.Sent, markSentSQL)
+	}
+	queue(rules.Expired, expireSQL)
+	queue(rules.Held, holdSQL)
+	s.queueRelease(b, batch.Releases())
+	return c.tx.commit(ctx, b)
+}
+
+// storable makes an error fit a text column, whatever the broker put in it.
+func storable(err error) string {
+	if err == nil {
+		return "the sink gave no reason"
+	}
+	text := err.Error()
+	if len(text) > maxErrorBytes {
+		text = text[:maxErrorBytes] + "..."
+	}
+	return strings.ReplaceAll(strings.ToValidUTF8(text, "?"), "\x00", `\x00`)
+}

@@ -1,0 +1,65 @@
+package relay
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/outboxrelay/outbox-relay/internal/store"
+)
+
+// lanes decides which lanes this relay claims together, and whose turn it is.
+type lanes struct {
+	busy uint32 // in one of this relay's passes
+	// slow lanes had rows left when their last pass ran out of time, as with a
+	// hot key. They are claimed apart, so that the others do not wait for them.
+	slow  uint32
+	turn  [store.Lanes]uint64 // lowest goes first
+	clock uint64
+}
+
+// withWork returns the lanes that have something to send, as a bit set.
+func withWork(s *store.Survey) (set uint32) {
+	for i, lane := range s.Lanes {
+		if lane.Head != 0 || (lane.HasRetry && lane.RetryIn <= 0) {
+			set |= 1 << i
+		}
+	}
+	return set
+}
+
+// take marks up to most of the wanted lanes busy and returns them, the longest
+// waiting first.
+func (l *lanes) take(wanted uint32, most int) []int {
+	var free []int
+	for lane := range store.Lanes {
+		if has(wanted&^l.busy, lane) {
+			free = append(free, lane)
+		}
+	}
+	if len(free) == 0 {
+		return nil
+	}
+	slices.SortFunc(free, func(a, b int) int { return cmp.Compare(l.turn[a], l.turn[b]) })
+	slow := has(l.slow, free[0])
+	free = slices.DeleteFunc(free, func(lane int) bool { return has(l.slow, lane) != slow })
+	group := free[:min(most, len(free))]
+	for _, lane := range group {
+		l.busy |= 1 << lane
+	}
+	return group
+}
+
+// giveBack ends a pass. Lanes that a full batch had no room for keep their turn.
+func (l *lanes) giveBack(group []int, crowdedOut, slow uint32) {
+	for _, lane := range group {
+		bit := uint32(1) << lane
+		l.busy &^= bit
+		if !has(crowdedOut, lane) {
+			l.clock++
+			l.turn[lane] = l.clock
+			l.slow = l.slow&^bit | slow&bit
+		}
+	}
+}
+
+func has(set uint32, lane int) bool { return set&(1<<lane) != 0 }
