@@ -1,0 +1,65 @@
+// Command demo runs the order service and the relay on throwaway servers,
+// kills the relay mid-stream, and compares what the broker received with what
+// the service committed. Run it with make demo.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/outboxrelay/outbox-relay/internal/testenv"
+)
+
+func main() {
+	sink := flag.String("sink", "rabbitmq", "the broker: rabbitmq or kafka")
+	flag.Parse()
+	if err := run(strings.ToLower(strings.TrimSpace(*sink))); err != nil {
+		fmt.Fprintln(os.Stderr, "demo:", err)
+		os.Exit(1)
+	}
+}
+
+func run(sink string) error {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	startBroker, known := brokers[sink]
+	if !known {
+		return fmt.Errorf("unknown sink %q: expected rabbitmq or kafka", sink)
+	}
+	// Installing comes first and alone, as it may ask for a password.
+	for _, server := range []string{"postgres", sink} {
+		if err := testenv.Install(ctx, server); err != nil && !errors.Is(err, testenv.ErrStandIn) {
+			return err
+		}
+	}
+
+	fmt.Printf("Building the relay, and starting postgres and %s on loopback\n", sink)
+	var d demo
+	defer d.close()
+	group, starting := errgroup.WithContext(ctx)
+	group.Go(func() (err error) { d.programs, err = testenv.Build(starting, "cmd/relay", "examples/orders"); return })
+	group.Go(func() (err error) { d.postgres, err = testenv.StartPostgres(starting); return })
+	group.Go(func() (err error) { d.broker, err = startBroker(starting); return })
+	if err := group.Wait(); err != nil {
+		return err
+	}
+
+	result, err := d.play(ctx)
+	if err != nil {
+		return err
+	}
+	fmt.Print("\n", result, "\n")
+	if !result.passed() {
+		return errors.New("the broker's messages do not match what was committed")
+	}
+	fmt.Println("Nothing was lost, and each order's messages arrived in sequence.")
+	return nil
+}
