@@ -1,0 +1,124 @@
+// Package config reads settings from the environment and describes them.
+//
+// A group of settings is a struct whose fields have this package's types, such
+// as [Int] and [Secret]. Their tags are the one source for parsing, --help and
+// the docs: envconfig (the full name), desc, default, required, and the tags
+// that each type names.
+//
+// Left to itself, envconfig stops at the first mistake, prints the value in
+// its error, and takes an empty value for a set one. So these types only keep
+// the text that it hands them, and Load parses that afterwards.
+package config
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"reflect"
+	"strings"
+
+	"github.com/kelseyhightower/envconfig"
+)
+
+// Load fills the groups, which are pointers to structs, and reports all their
+// mistakes together, one a line. A group may have a method Check() error for
+// rules between its variables; a variable that failed has its zero Value there.
+func Load(groups ...any) error {
+	var problems []error
+	for _, group := range groups {
+		if err := envconfig.Process("", group); err != nil {
+			return err
+		}
+		for _, f := range fields(group) {
+			problems = append(problems, load(f))
+		}
+		if checker, ok := group.(interface{ Check() error }); ok {
+			problems = append(problems, checker.Check())
+		}
+	}
+	return errors.Join(problems...)
+}
+
+// field is what every type of variable has.
+type field interface {
+	base() *variable
+	// expected describes a good value, to follow the word "expected".
+	expected() string
+	// parse sets the Value, if the text is good. The text is never empty.
+	parse(text string) bool
+}
+
+func load(f field) error {
+	v := f.base()
+	v.text = cmp.Or(v.text, v.tag.Get("default"))
+	if secret, ok := f.(*Secret); ok {
+		if err := secret.load(); err != nil {
+			return err
+		}
+	}
+	switch {
+	case !v.IsSet() && v.required():
+		return fmt.Errorf("%s is not set: expected %s", v.Name(), f.expected())
+	case v.text == "" || f.parse(v.text):
+		return nil
+	case strings.Contains(v.text, "@"): // perhaps a URL with a password, in the wrong variable
+		return fmt.Errorf("%s is not valid: expected %s", v.Name(), f.expected())
+	default:
+		return fmt.Errorf("%s is %.100q: expected %s", v.Name(), v.text, f.expected())
+	}
+}
+
+func fields(group any) []field {
+	var all []field
+	for declared, value := range reflect.ValueOf(group).Elem().Fields() {
+		f := value.Addr().Interface().(field)
+		f.base().tag = declared.Tag
+		all = append(all, f)
+	}
+	return all
+}
+
+type variable struct {
+	tag  reflect.StructTag
+	text string
+	file string // a Secret's NAME_FILE
+}
+
+// Decode implements envconfig.Decoder.
+func (v *variable) Decode(text string) error {
+	v.text = clean(text)
+	return nil
+}
+
+// Name returns the variable's name in the environment.
+func (v *variable) Name() string { return v.tag.Get("envconfig") }
+
+// IsSet reports whether the variable has a value or a default, good or bad.
+func (v *variable) IsSet() bool { return v.text != "" || v.file != "" }
+
+func (v *variable) base() *variable { return v }
+
+func (v *variable) required() bool { return v.tag.Get("required") == "true" }
+
+// clean drops what env files leave around a value: spaces, a carriage return,
+// and the pair of quotes that docker --env-file passes on.
+func clean(text string) string {
+	text = strings.TrimSpace(text)
+	if len(text) >= 2 && (text[0] == '"' || text[0] == '\'') {
+		if inner, closed := strings.CutSuffix(text[1:], text[:1]); closed && !strings.Contains(inner, text[:1]) {
+			return inner
+		}
+	}
+	return text
+}
+
+// Split cuts a list at commas and line ends, and leaves out empty items.
+func Split(text string) []string {
+	var items []string
+	for item := range strings.FieldsFuncSeq(text, func(r rune) bool { return r == ',' || r == '\n' }) {
+		if item = clean(item); item != "" {
+			items = append(items, item)
+		}
+	}
+	return items
+}

@@ -1,0 +1,78 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"strings"
+)
+
+const (
+	fileSuffix   = "_FILE"
+	maxFileBytes = 1 << 20
+)
+
+// Secret is text that never appears in output. It comes from NAME, or from the
+// file that NAME_FILE points to. Tag: expect, which describes it.
+type Secret struct {
+	variable
+}
+
+// Read returns the value, or "" if it is unset. It reads a file anew each
+// time, so that a rotated secret needs no restart.
+func (s *Secret) Read() (string, error) {
+	if s.file == "" {
+		return s.text, nil
+	}
+	content, err := readFile(s.Source(), s.file)
+	if err != nil {
+		return "", err
+	}
+	text := strings.TrimRight(strings.TrimPrefix(string(content), "\uFEFF"), "\r\n")
+	if text == "" {
+		return "", fmt.Errorf("%s names an empty file: expected %s in it", s.Source(), s.expected())
+	}
+	return text, nil
+}
+
+// Source returns NAME or NAME_FILE, whichever gives the value.
+func (s *Secret) Source() string {
+	if s.file != "" {
+		return s.Name() + fileSuffix
+	}
+	return s.Name()
+}
+
+func (s *Secret) expected() string { return s.tag.Get("expect") }
+
+// The group's Check reads and judges the value, in words that do not quote it.
+func (*Secret) parse(string) bool { return true }
+
+func (s *Secret) load() error {
+	s.file = clean(os.Getenv(s.Name() + fileSuffix))
+	if s.file != "" && s.text != "" {
+		s.file = ""
+		return fmt.Errorf("%s and %[1]s%s are both set: expected only one", s.Name(), fileSuffix)
+	}
+	return nil
+}
+
+// readFile leaves the path out of its errors, since a secret is easily pasted
+// where its path belongs.
+func readFile(variableName, path string) ([]byte, error) {
+	var content []byte
+	f, err := os.Open(path) //nolint:gosec // the operator names the file
+	if err == nil {
+		content, err = io.ReadAll(io.LimitReader(f, maxFileBytes+1))
+		err = errors.Join(err, f.Close())
+	}
+	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
+		return nil, fmt.Errorf("%s: expected the path of a readable file: %w", variableName, pathErr.Err)
+	}
+	if len(content) > maxFileBytes {
+		return nil, fmt.Errorf("%s: expected a file of up to 1MiB", variableName)
+	}
+	return content, err
+}
