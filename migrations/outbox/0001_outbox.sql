@@ -222,6 +222,9 @@ BEGIN
         RAISE EXCEPTION 'outbox: dedup_key must not be empty' USING ERRCODE = 'invalid_parameter_value';
     ELSIF id IS NOT NULL THEN
         RAISE EXCEPTION 'outbox: give id or dedup_key, not both' USING ERRCODE = 'invalid_parameter_value';
+    ELSIF payload IS NOT NULL AND payload_binary IS NOT NULL THEN
+        -- A repeat inserts nothing, so the trigger would not see this.
+        RAISE EXCEPTION 'outbox: give payload or payload_binary, not both' USING ERRCODE = 'check_violation', COLUMN = 'payload';
     END IF;
 
     -- Look first: ON CONFLICT alone would wait for a relay that is marking the

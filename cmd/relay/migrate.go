@@ -1,0 +1,63 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/spf13/cobra"
+
+	"github.com/outboxrelay/outbox-relay/internal/config"
+	"github.com/outboxrelay/outbox-relay/internal/migrate"
+)
+
+func migrateCommand() *cobra.Command {
+	var printOnly bool
+	cmd := &cobra.Command{
+		Use:   "migrate",
+		Short: "Create or upgrade the outbox schema",
+		Long: "Create or upgrade the outbox schema in the database at RELAY_DATABASE_URL.\n" +
+			"It is safe to repeat, to run from several places at once, and to run beside writers.",
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if printOnly {
+				return migrate.Print(cmd.OutOrStdout(), "outbox")
+			}
+			return applySchema(cmd.Context(), cmd.OutOrStdout(), "outbox")
+		},
+	}
+	cmd.Flags().BoolVar(&printOnly, "print", false, "print the SQL and do not connect")
+	return cmd
+}
+
+func applySchema(ctx context.Context, out io.Writer, schema string) error {
+	var database databaseSettings
+	log, logErr := startLog()
+	if err := mistakes(config.Load(&database), logErr); err != nil {
+		return err
+	}
+	_, connConfig, err := database.URL.Postgres()
+	if err != nil {
+		return err
+	}
+	connConfig.ConnectTimeout = cmp.Or(connConfig.ConnectTimeout, 10*time.Second)
+	connConfig.RuntimeParams["application_name"] = cmp.Or(connConfig.RuntimeParams["application_name"], "relay migrate")
+	conn, err := pgx.ConnectConfig(ctx, connConfig)
+	if err != nil {
+		return fmt.Errorf("%s: %w", database.URL.Source(), err)
+	}
+	defer func() { _ = conn.Close(ctx) }()
+
+	applied, err := migrate.Apply(ctx, conn, schema, log)
+	for _, name := range applied {
+		_, _ = fmt.Fprintln(out, "Applied", name)
+	}
+	if err != nil {
+		return err
+	}
+	_, err = fmt.Fprintf(out, "The %s schema is up to date.\n", schema)
+	return err
+}

@@ -1,0 +1,57 @@
+package main
+
+import (
+	"context"
+
+	"github.com/spf13/cobra"
+
+	"github.com/outboxrelay/outbox-relay/internal/config"
+	"github.com/outboxrelay/outbox-relay/relay"
+)
+
+func runCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "run",
+		Short: "Publish the outbox until stopped",
+		Long: "Publish the outbox until SIGTERM or SIGINT, then finish what is in flight.\n" +
+			"A second signal stops at once. All settings come from the environment.\n" +
+			"Durations look like 500ms, 30s or 7d, and sizes like 512KiB or 4MiB.\n" + config.Help(sections()...),
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return run(cmd.Context()) },
+	}
+}
+
+func run(ctx context.Context) error {
+	var database databaseSettings
+	settings := newRunSettings()
+	log, logErr := startLog()
+	settingsErr := config.Load(&database, settings)
+	sink, sinkErr := openSink(settings.Sink.Value, log)
+	if sink != nil {
+		defer func() { _ = sink.Close() }()
+	}
+	if err := mistakes(settingsErr, sinkErr, logErr); err != nil {
+		return err
+	}
+
+	engineConfig, err := settings.engineConfig(&database)
+	if err != nil {
+		return err
+	}
+	registry := newRegistry()
+	engineConfig.Sink, engineConfig.Logger, engineConfig.Metrics = sink, log, registry
+	engine, err := relay.New(engineConfig)
+	if err != nil {
+		return err
+	}
+
+	log.Info("starting", "version", readBuild().Version, "sink", settings.Sink.Value, "destination", settings.Destination.Value)
+	if settings.HTTPAddr.Value != "" {
+		stop, err := serve(ctx, &settings.HTTPAddr, routes(registry, engine.Live, engine.Ready), log)
+		if err != nil {
+			return err
+		}
+		defer stop()
+	}
+	return engine.Run(ctx)
+}

@@ -1,0 +1,81 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/outboxrelay/outbox-relay/internal/config"
+	"github.com/outboxrelay/outbox-relay/relay"
+)
+
+type runSettings struct {
+	Sink        config.Choice  `envconfig:"RELAY_SINK" required:"true" desc:"Where messages go. It has no default, so that a stray start cannot drain an outbox."`
+	Destination config.Text    `envconfig:"RELAY_DESTINATION" default:"default" expect:"a name" max:"255" desc:"The relay sends the rows whose destination column is exactly this."`
+	HTTPAddr    config.Address `envconfig:"RELAY_HTTP_ADDR" default:"127.0.0.1:9464" desc:"Serves /metrics, /healthz and /readyz. Use :9464 for all interfaces."`
+
+	Notify       config.Bool     `envconfig:"RELAY_NOTIFY" default:"true" desc:"Wake on LISTEN/NOTIFY. When false, the relay only polls."`
+	ListenURL    config.Secret   `envconfig:"RELAY_LISTEN_DATABASE_URL" expect:"a PostgreSQL URL or keyword=value string" desc:"A direct address for LISTEN, when RELAY_DATABASE_URL is a pooler."`
+	PollInterval config.Duration `envconfig:"RELAY_POLL_INTERVAL" default:"1s" min:"1ms" max:"1d" desc:"The longest idle wait, with or without notifications."`
+
+	Workers    config.Int  `envconfig:"RELAY_WORKERS" default:"4" min:"1" max:"32" desc:"Batches in flight at once. Each uses a database connection."`
+	BatchSize  config.Int  `envconfig:"RELAY_BATCH_SIZE" default:"1000" min:"1" max:"100000" desc:"The most rows in a batch."`
+	BatchBytes config.Size `envconfig:"RELAY_BATCH_BYTES" default:"4MiB" min:"1KiB" max:"1GiB" desc:"The most bytes in a batch. A larger row goes alone."`
+
+	MaxAttempts config.Int      `envconfig:"RELAY_MAX_ATTEMPTS" default:"20" min:"1" max:"1000000000" desc:"Refusals that make a message dead. An outage costs none."`
+	RetryMin    config.Duration `envconfig:"RELAY_RETRY_MIN" default:"1s" min:"1ms" max:"30d" desc:"The wait after a first refusal. It then doubles, with jitter."`
+	RetryMax    config.Duration `envconfig:"RELAY_RETRY_MAX" default:"5m" min:"1ms" max:"30d" desc:"The longest wait between attempts."`
+	OnDead      config.Choice   `envconfig:"RELAY_ON_DEAD" default:"hold" oneof:"hold,skip" desc:"Whether a key waits behind its dead message, or goes on and gives up their order."`
+
+	ClaimTimeout    config.Duration `envconfig:"RELAY_CLAIM_TIMEOUT" default:"30s" min:"1s" max:"1h" desc:"How long a frozen relay can keep work from the others."`
+	ShutdownTimeout config.Duration `envconfig:"RELAY_SHUTDOWN_TIMEOUT" default:"8s" min:"1ms" max:"1h" desc:"How long the relay may take to finish what is in flight after a signal."`
+	Retention       config.Duration `envconfig:"RELAY_RETENTION" default:"7d" min:"1ms" max:"36500d" words:"forever,none" desc:"How long rows stay once they are final. With none, a confirm deletes the row."`
+}
+
+func newRunSettings() *runSettings {
+	s := &runSettings{}
+	for _, kind := range sinkKinds {
+		s.Sink.Options = append(s.Sink.Options, kind.name)
+	}
+	return s
+}
+
+func (s *runSettings) Check() error {
+	_, _, err := s.ListenURL.Postgres()
+	if s.RetryMax.Value > 0 && s.RetryMax.Value < s.RetryMin.Value {
+		err = errors.Join(err, fmt.Errorf("%s is %s: expected at least %s, which is %s",
+			s.RetryMax.Name(), s.RetryMax.Value, s.RetryMin.Name(), s.RetryMin.Value))
+	}
+	return err
+}
+
+// engineConfig leaves the sink, the logger and the metrics to the caller.
+func (s *runSettings) engineConfig(database *databaseSettings) (relay.Config, error) {
+	databaseURL, _, databaseErr := database.URL.Postgres()
+	listenURL, _, listenErr := s.ListenURL.Postgres()
+	retention := s.Retention.Value
+	switch s.Retention.Word {
+	case "forever":
+		retention = relay.RetainForever
+	case "none":
+		retention = relay.RetainNone
+	}
+	return relay.Config{
+		DatabaseURL:       databaseURL,
+		ListenDatabaseURL: listenURL,
+		BeforeConnect:     database.URL.RefreshLogin,
+		BeforeListen:      s.ListenURL.RefreshLogin,
+		Destination:       s.Destination.Value,
+		PollOnly:          !s.Notify.Value,
+		PollInterval:      s.PollInterval.Value,
+		Workers:           s.Workers.Value,
+		BatchSize:         s.BatchSize.Value,
+		BatchBytes:        int64(s.BatchBytes.Value),
+		MaxAttempts:       s.MaxAttempts.Value,
+		RetryMin:          s.RetryMin.Value,
+		RetryMax:          s.RetryMax.Value,
+		SkipDead:          s.OnDead.Value == "skip",
+		ClaimTimeout:      s.ClaimTimeout.Value,
+		ShutdownTimeout:   s.ShutdownTimeout.Value,
+		Retention:         retention,
+	}, errors.Join(databaseErr, listenErr)
+}

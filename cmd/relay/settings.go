@@ -1,0 +1,67 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"strings"
+
+	"github.com/outboxrelay/outbox-relay/internal/config"
+)
+
+// sections lists every variable, for --help, docs/configuration.md and the
+// warning about unknown names.
+func sections() []config.Section {
+	all := []config.Section{
+		{Title: "Database", Group: &databaseSettings{}},
+		{Title: "Relay", Group: newRunSettings()},
+		{Title: "Log", Group: &logSettings{}},
+	}
+	for _, kind := range sinkKinds {
+		all = append(all, config.Section{Title: "With RELAY_SINK=" + kind.name, Group: kind.settings()})
+	}
+	return all
+}
+
+type databaseSettings struct {
+	URL config.Secret `envconfig:"RELAY_DATABASE_URL" required:"true" expect:"a PostgreSQL URL or keyword=value string" desc:"The database that holds the outbox. It may be a transaction pooler."`
+}
+
+func (s *databaseSettings) Check() error {
+	_, _, err := s.URL.Postgres()
+	return err
+}
+
+type logSettings struct {
+	Level  config.Choice `envconfig:"RELAY_LOG_LEVEL" default:"info" oneof:"debug,info,warn,error" desc:"The least severe level that is logged."`
+	Format config.Choice `envconfig:"RELAY_LOG_FORMAT" default:"text" oneof:"text,json" desc:"The form of the lines on standard error."`
+}
+
+// startLog returns a usable logger even beside an error, and warns of unknown
+// variables at once, since a misspelt name often explains a missing one.
+func startLog() (*slog.Logger, error) {
+	var s logSettings
+	err := config.Load(&s)
+
+	levels := map[string]slog.Level{"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn, "error": slog.LevelError}
+	options := &slog.HandlerOptions{Level: levels[s.Level.Value]}
+	log := slog.New(slog.NewTextHandler(os.Stderr, options))
+	if s.Format.Value == "json" {
+		log = slog.New(slog.NewJSONHandler(os.Stderr, options))
+	}
+	for _, stranger := range config.Strangers(sections()...) {
+		log.Warn("ignoring an unknown variable", "name", stranger.Name, "did_you_mean", stranger.Nearest)
+	}
+	return log, err
+}
+
+// mistakes gathers errors in the environment into one list, or returns nil.
+func mistakes(problems ...error) error {
+	joined := errors.Join(problems...)
+	if joined == nil {
+		return nil
+	}
+	return fmt.Errorf("the configuration is not valid (`relay run --help` lists the variables):\n  %s",
+		strings.ReplaceAll(joined.Error(), "\n", "\n  "))
+}

@@ -1,0 +1,79 @@
+package main
+
+import (
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"regexp"
+	"slices"
+
+	"github.com/outboxrelay/outbox-relay/internal/config"
+	"github.com/outboxrelay/outbox-relay/sinks"
+	"github.com/outboxrelay/outbox-relay/sinks/kafka"
+)
+
+type kafkaSettings struct {
+	Brokers         config.List   `envconfig:"RELAY_KAFKA_BROKERS" required:"true" expect:"host:port addresses" desc:"Brokers from which to learn the cluster."`
+	Compression     config.Choice `envconfig:"RELAY_KAFKA_COMPRESSION" default:"snappy" oneof:"none,gzip,snappy,lz4,zstd" desc:"How record batches are compressed."`
+	MaxMessageBytes config.Size   `envconfig:"RELAY_KAFKA_MAX_MESSAGE_BYTES" default:"1048588" min:"1KiB" max:"100MiB" desc:"The largest record, before compression. The default is a broker's own."`
+	CreateTopics    config.Bool   `envconfig:"RELAY_KAFKA_CREATE_TOPICS" default:"false" desc:"Ask the broker to create missing topics."`
+
+	TLS      config.Bool `envconfig:"RELAY_KAFKA_TLS" desc:"Encrypt connections. Unset, it is true when a TLS file is given."`
+	CAFile   config.Text `envconfig:"RELAY_KAFKA_TLS_CA_FILE" expect:"the path of a PEM file" desc:"Authorities to trust in place of the system's."`
+	CertFile config.Text `envconfig:"RELAY_KAFKA_TLS_CERT_FILE" expect:"the path of a PEM file" desc:"The client certificate."`
+	KeyFile  config.Text `envconfig:"RELAY_KAFKA_TLS_KEY_FILE" expect:"the path of a PEM file" desc:"The client certificate's key."`
+
+	Mechanism config.Choice `envconfig:"RELAY_KAFKA_SASL_MECHANISM" oneof:"plain,scram-sha-256,scram-sha-512" desc:"How to log in. Unset, there is no login."`
+	Username  config.Secret `envconfig:"RELAY_KAFKA_SASL_USERNAME" expect:"a user name" desc:"Required with a SASL mechanism."`
+	Password  config.Secret `envconfig:"RELAY_KAFKA_SASL_PASSWORD" expect:"a password" desc:"Required with a SASL mechanism."`
+}
+
+var brokerAddress = regexp.MustCompile(`^([\w.-]+|\[[\w:.%]+\])(:\d{1,5})?$`)
+
+func (s *kafkaSettings) Check() error {
+	var problems []error
+	if i := slices.IndexFunc(s.Brokers.Value, func(b string) bool { return !brokerAddress.MatchString(b) }); i >= 0 {
+		problems = append(problems, fmt.Errorf("%s: address %d is not valid: expected host:port, with no scheme", s.Brokers.Name(), i+1))
+	}
+	files, tlsErr := config.TLS(&s.CAFile, &s.CertFile, &s.KeyFile)
+	if files != nil && s.TLS.IsSet() && !s.TLS.Value {
+		problems = append(problems, fmt.Errorf("%s: expected true or unset, since a TLS file is given", s.TLS.Name()))
+	}
+	if s.Mechanism.IsSet() != s.Username.IsSet() || s.Mechanism.IsSet() != s.Password.IsSet() {
+		problems = append(problems, fmt.Errorf("%s, %s and %s: expected all three or none",
+			s.Mechanism.Name(), s.Username.Name(), s.Password.Name()))
+	}
+	_, _, loginErr := s.credentials()
+	return errors.Join(append(problems, tlsErr, loginErr)...)
+}
+
+func (s *kafkaSettings) credentials() (user, password string, err error) {
+	user, userErr := s.Username.Read()
+	password, passwordErr := s.Password.Read()
+	return user, password, errors.Join(userErr, passwordErr)
+}
+
+func (s *kafkaSettings) open(log *slog.Logger) (sinks.Sink, error) {
+	tlsConfig, err := config.TLS(&s.CAFile, &s.CertFile, &s.KeyFile)
+	if err != nil {
+		return nil, err
+	}
+	if tlsConfig == nil && s.TLS.Value {
+		tlsConfig = &tls.Config{MinVersion: tls.VersionTLS12}
+	}
+	sink, err := kafka.New(kafka.Config{
+		Brokers:         s.Brokers.Value,
+		Compression:     s.Compression.Value,
+		MaxMessageBytes: s.MaxMessageBytes.Value,
+		CreateTopics:    s.CreateTopics.Value,
+		TLS:             tlsConfig,
+		SASLMechanism:   s.Mechanism.Value,
+		Credentials:     s.credentials,
+		Logger:          log,
+	})
+	if err != nil {
+		return nil, fmt.Errorf("RELAY_KAFKA_*: %w", err)
+	}
+	return sink, nil
+}

@@ -1,0 +1,46 @@
+package main
+
+import (
+	"log/slog"
+	"os"
+
+	"github.com/outboxrelay/outbox-relay/internal/config"
+	"github.com/outboxrelay/outbox-relay/sinks"
+	"github.com/outboxrelay/outbox-relay/sinks/stdout"
+)
+
+// sinkKinds holds the values of RELAY_SINK. A new sink needs a line here and a
+// struct of its variables with an open method, as in sink_kafka.go.
+var sinkKinds = []struct {
+	name     string
+	settings func() sinkSettings
+}{
+	{"rabbitmq", func() sinkSettings { return &rabbitMQSettings{} }},
+	{"kafka", func() sinkSettings { return &kafkaSettings{} }},
+	{"stdout", func() sinkSettings { return &stdoutSettings{} }},
+}
+
+// sinkSettings is a group of variables for config.Load.
+type sinkSettings interface {
+	// open builds the sink from settings that loaded well. It does not connect.
+	open(log *slog.Logger) (sinks.Sink, error)
+}
+
+// openSink reads only the named sink's variables. For a name that is not in
+// sinkKinds it returns nothing, since loading RELAY_SINK has reported that.
+func openSink(name string, log *slog.Logger) (sinks.Sink, error) {
+	for _, kind := range sinkKinds {
+		if kind.name == name {
+			settings := kind.settings()
+			if err := config.Load(settings); err != nil {
+				return nil, err
+			}
+			return settings.open(log)
+		}
+	}
+	return nil, nil
+}
+
+type stdoutSettings struct{}
+
+func (*stdoutSettings) open(*slog.Logger) (sinks.Sink, error) { return stdout.New(os.Stdout), nil }
