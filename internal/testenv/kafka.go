@@ -77,7 +77,7 @@ func (k *Kafka) prepare(ctx context.Context, s *server, properties []string) err
 	}
 	s.command = func() *exec.Cmd { return k.java("kafka.Kafka", file) }
 	s.probe = func(ctx context.Context) error { return k.admin(ctx, brokerReady) }
-	return s.run(ctx, "format", k.java("kafka.tools.StorageTool", "format", "--config", file, "--cluster-id", "b3V0Ym94LXJlbGF5LWRldg"))
+	return s.workspace.run(ctx, "format", k.java("kafka.tools.StorageTool", "format", "--config", file, "--cluster-id", "b3V0Ym94LXJlbGF5LWRldg"))
 }
 
 func kafkaProperties(broker, controller string, extra []string) []string {

@@ -81,7 +81,7 @@ func (p *Postgres) prepare(ctx context.Context, settings []string) error {
 	p.command = func() *exec.Cmd { return command("postgres", args...) }
 	p.probe = func(ctx context.Context) error { return p.Exec(ctx, "postgres", "SELECT 1") }
 	p.stopSignal = syscall.SIGINT // SIGTERM would wait for clients to leave
-	return p.run(ctx, "initdb", command("initdb", "--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"))
+	return p.workspace.run(ctx, "initdb", command("initdb", "--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"))
 }
 
 // unprivilegedOwner gives dir to the user nobody if this is root, as whom

@@ -49,15 +49,6 @@ func (s *server) launch(ctx context.Context, name string, prepare func(context.C
 	return err
 }
 
-// run runs a setup step to its end.
-func (s *server) run(ctx context.Context, name string, cmd *exec.Cmd) error {
-	process, err := s.workspace.Spawn(name, cmd)
-	if err != nil {
-		return err
-	}
-	return process.Wait(ctx)
-}
-
 // Addr returns the host and port that clients connect to.
 func (s *server) Addr() string { return loopback(s.port) }
 

@@ -82,15 +82,22 @@ const Module = "github.com/outboxrelay/outbox-relay"
 func Build(ctx context.Context, packages ...string) (*Workspace, error) {
 	ctx, cancel := context.WithTimeout(ctx, installPatience)
 	defer cancel()
+	here, err := os.Getwd()
+	if err != nil {
+		return nil, err
+	}
 	w, err := NewWorkspace("bin")
 	if err != nil {
 		return nil, err
 	}
-	args := []string{"build", "-buildvcs=false", "-o", w.Dir()}
+	args := []string{"-C", here, "build", "-buildvcs=false", "-o", w.Dir()}
 	for _, pkg := range packages {
 		args = append(args, Module+"/"+pkg)
 	}
-	if _, err := output(exec.CommandContext(ctx, "go", args...)); err != nil {
+	// The compiler and its scratch files belong to the workspace, so an interrupted build leaves nothing.
+	build := exec.Command("go", args...)
+	build.Env = append(os.Environ(), "GOTMPDIR="+w.Dir())
+	if err := w.run(ctx, "build", build); err != nil {
 		w.Close()
 		return nil, err
 	}

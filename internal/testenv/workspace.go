@@ -1,6 +1,7 @@
 package testenv
 
 import (
+	"context"
 	_ "embed"
 	"fmt"
 	"io"
@@ -93,6 +94,15 @@ func (w *Workspace) Spawn(name string, cmd *exec.Cmd) (*Process, error) {
 		w.tellWatchdog()
 	}()
 	return p, nil
+}
+
+// run runs a setup step to its end.
+func (w *Workspace) run(ctx context.Context, name string, cmd *exec.Cmd) error {
+	process, err := w.Spawn(name, cmd)
+	if err != nil {
+		return err
+	}
+	return process.Wait(ctx)
 }
 
 func (w *Workspace) tellWatchdog() {
