@@ -290,3 +290,30 @@ func TestOddMessagesGetAnAnswerAndSpareTheirNeighbours(t *testing.T) {
 		requireAll(t, sinks.Confirmed, "", slices.Concat(results[:10], results[11:]))
 	}
 }
+
+// Not parallel: the limit holds for the whole broker.
+func TestSizeLimitIsLearnedAndNotKept(t *testing.T) {
+	setLimit := func(size int) { // versions differ in where they look
+		ctl(t, "eval", fmt.Sprintf(
+			"application:set_env(rabbit, max_message_size, %[1]d), persistent_term:put(max_message_size, %[1]d).", size))
+	}
+	v := newVhost(t)
+	v.queue("q", nil)
+	sink := newSink(t, rabbitmq.Config{}, v.url)
+	batch := messages(1000, "q")
+	for i := range batch[50:] {
+		batch[50+i].Body = make([]byte, 1025+i)
+	}
+
+	setLimit(1024)
+	results := publish(sink, batch)
+	setLimit(maxBody)
+	requireAll(t, sinks.Confirmed, "", results[:50])
+	requireAll(t, sinks.Invalid, "max_message_size is 1024", results[50:])
+	require.LessOrEqual(t, len(v.drain("q")), 100, "more than one duplicate each")
+
+	eventually(t, "the raised limit applies", func() bool { // an open channel keeps the old one
+		return publish(sink, batch[999:])[0].Outcome == sinks.Confirmed
+	})
+	deliver(t, sink, batch[50:])
+}
