@@ -40,8 +40,12 @@ func Check(ctx context.Context, q Querier, schema string) error {
 	if err != nil {
 		return err
 	}
+	return check(ctx, q, schema, files[len(files)-1].version)
+}
+
+func check(ctx context.Context, q Querier, schema string, need int) error {
 	var have int
-	err = q.QueryRow(ctx, versionQuery(schema)).Scan(&have)
+	err := q.QueryRow(ctx, versionQuery(schema)).Scan(&have)
 	if err != nil && !hasCode(err, undefinedTable) && !hasCode(err, undefinedSchema) {
 		return err
 	}
@@ -50,7 +54,7 @@ func Check(ctx context.Context, q Querier, schema string) error {
 	if schema != "outbox" {
 		command += " --" + schema
 	}
-	switch need := files[len(files)-1].version; {
+	switch {
 	case have == 0:
 		return fmt.Errorf("%w: the %s schema is missing; run `%s`", ErrOutdated, schema, command)
 	case have < need:
