@@ -53,5 +53,6 @@ func run(ctx context.Context) error {
 		}
 		defer stop()
 	}
+	defer context.AfterFunc(ctx, func() { log.Info("stopping once what is in flight is done; signal again to stop at once") })()
 	return engine.Run(ctx)
 }

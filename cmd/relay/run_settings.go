@@ -9,7 +9,7 @@ import (
 )
 
 type runSettings struct {
-	Sink        config.Choice  `envconfig:"RELAY_SINK" required:"true" desc:"Where messages go. It has no default, so that a stray start cannot drain an outbox."`
+	Sink        config.Choice  `envconfig:"RELAY_SINK" needed:"true" desc:"Where messages go. It has no default, so that a stray start cannot drain an outbox."`
 	Destination config.Text    `envconfig:"RELAY_DESTINATION" default:"default" expect:"a name" max:"255" desc:"The relay sends the rows whose destination column is exactly this."`
 	HTTPAddr    config.Address `envconfig:"RELAY_HTTP_ADDR" default:"127.0.0.1:9464" desc:"Serves /metrics, /healthz and /readyz. Use :9464 for all interfaces."`
 

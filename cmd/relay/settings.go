@@ -25,7 +25,7 @@ func sections() []config.Section {
 }
 
 type databaseSettings struct {
-	URL config.Secret `envconfig:"RELAY_DATABASE_URL" required:"true" expect:"a PostgreSQL URL or keyword=value string" desc:"The database that holds the outbox. It may be a transaction pooler."`
+	URL config.Secret `envconfig:"RELAY_DATABASE_URL" needed:"true" expect:"a PostgreSQL URL or keyword=value string" desc:"The database that holds the outbox. It may be a transaction pooler."`
 }
 
 func (s *databaseSettings) Check() error {

@@ -14,7 +14,7 @@ import (
 )
 
 type kafkaSettings struct {
-	Brokers         config.List   `envconfig:"RELAY_KAFKA_BROKERS" required:"true" expect:"host:port addresses" desc:"Brokers from which to learn the cluster."`
+	Brokers         config.List   `envconfig:"RELAY_KAFKA_BROKERS" needed:"true" expect:"host:port addresses" desc:"Brokers from which to learn the cluster."`
 	Compression     config.Choice `envconfig:"RELAY_KAFKA_COMPRESSION" default:"snappy" oneof:"none,gzip,snappy,lz4,zstd" desc:"How record batches are compressed."`
 	MaxMessageBytes config.Size   `envconfig:"RELAY_KAFKA_MAX_MESSAGE_BYTES" default:"1048588" min:"1KiB" max:"100MiB" desc:"The largest record, before compression. The default is a broker's own."`
 	CreateTopics    config.Bool   `envconfig:"RELAY_KAFKA_CREATE_TOPICS" default:"false" desc:"Ask the broker to create missing topics."`

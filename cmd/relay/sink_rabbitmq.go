@@ -14,7 +14,7 @@ import (
 )
 
 type rabbitMQSettings struct {
-	URL           config.Secret `envconfig:"RELAY_RABBITMQ_URL" required:"true" expect:"amqp:// or amqps:// URLs, separated by commas" desc:"The nodes to try."`
+	URL           config.Secret `envconfig:"RELAY_RABBITMQ_URL" needed:"true" expect:"amqp:// or amqps:// URLs, separated by commas" desc:"The nodes to try."`
 	Exchange      config.Text   `envconfig:"RELAY_RABBITMQ_EXCHANGE" default:"outbox" expect:"a name" max:"255" desc:"For rows that name no exchange. Only outbox is declared when missing; amq.default is the default exchange."`
 	AllowUnrouted config.List   `envconfig:"RELAY_RABBITMQ_ALLOW_UNROUTED" expect:"topic patterns such as audit.#" desc:"Topics that count as sent when no queue is bound to them."`
 

@@ -2,12 +2,13 @@
 //
 // A group of settings is a struct whose fields have this package's types, such
 // as [Int] and [Secret]. Their tags are the one source for parsing, --help and
-// the docs: envconfig (the full name), desc, default, required, and the tags
+// the docs: envconfig (the full name), desc, default, needed, and the tags
 // that each type names.
 //
 // Left to itself, envconfig stops at the first mistake, prints the value in
 // its error, and takes an empty value for a set one. So these types only keep
-// the text that it hands them, and Load parses that afterwards.
+// the text that it hands them, and Load parses that afterwards. Its own
+// required tag would stop it too, and knows nothing of NAME_FILE: use needed.
 package config
 
 import (
@@ -98,7 +99,7 @@ func (v *variable) IsSet() bool { return v.text != "" || v.file != "" }
 
 func (v *variable) base() *variable { return v }
 
-func (v *variable) required() bool { return v.tag.Get("required") == "true" }
+func (v *variable) required() bool { return v.tag.Get("needed") == "true" }
 
 // clean drops what env files leave around a value: spaces, a carriage return,
 // and the pair of quotes that docker --env-file passes on.
@@ -106,7 +107,7 @@ func clean(text string) string {
 	text = strings.TrimSpace(text)
 	if len(text) >= 2 && (text[0] == '"' || text[0] == '\'') {
 		if inner, closed := strings.CutSuffix(text[1:], text[:1]); closed && !strings.Contains(inner, text[:1]) {
-			return inner
+			return strings.TrimSpace(inner)
 		}
 	}
 	return text

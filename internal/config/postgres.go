@@ -44,8 +44,9 @@ func (s *Secret) RefreshLogin(_ context.Context, conn *pgx.ConnConfig) error {
 
 var (
 	settingName = regexp.MustCompile(`^[\w.]+$`)
-	// An @ after the host, other than in an option such as ?user=me@example.
-	strayAt = regexp.MustCompile(`^\w+://[^/]*/([^?]*|[^=]*)@`)
+	// After the host, an @ belongs only in these options.
+	loginOption = regexp.MustCompile(`[?&](user|password|sslpassword)=[^&]*`)
+	strayAt     = regexp.MustCompile(`^\w+://[^/]*/.*@`)
 )
 
 // misread reports whether a string parsed, but with part of a password taken
@@ -60,5 +61,5 @@ func misread(text string, conn *pgx.ConnConfig) bool {
 	for _, fallback := range conn.Fallbacks {
 		hosts += fallback.Host
 	}
-	return strings.Contains(hosts, "@") || strayAt.MatchString(text)
+	return strings.Contains(hosts, "@") || strayAt.MatchString(loginOption.ReplaceAllString(text, ""))
 }

@@ -63,7 +63,7 @@ func (s *Secret) load() error {
 // where its path belongs.
 func readFile(variableName, path string) ([]byte, error) {
 	var content []byte
-	f, err := os.Open(path) //nolint:gosec // the operator names the file
+	f, err := os.Open(path)
 	if err == nil {
 		content, err = io.ReadAll(io.LimitReader(f, maxFileBytes+1))
 		err = errors.Join(err, f.Close())

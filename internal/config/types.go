@@ -135,7 +135,7 @@ func parseSize(text string) (int, bool) {
 	text = ungroup(text)
 	n, err := humanize.ParseBytes(text)
 	// ParseBytes drops commas, and would read 1,5MB as 15MB.
-	return int(n), err == nil && n < 1<<31 && !strings.Contains(text, ",") //nolint:gosec // bounded here
+	return int(n), err == nil && n < 1<<31 && !strings.Contains(text, ",")
 }
 
 // Duration is a length of time. Tags: min, max, and words, which lists names

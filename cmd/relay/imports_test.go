@@ -1,0 +1,43 @@
+package main
+
+import (
+	"os/exec"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/outboxrelay/outbox-relay/internal/testenv"
+)
+
+// An application that imports outbox or relay must compile no broker client.
+// The lists hold whatever the project's own packages beneath each one import,
+// beside the standard library, so a new client cannot slip past them.
+func TestImportGraph(t *testing.T) {
+	const pgx, prometheus = "github.com/jackc/pgx/v5", "github.com/prometheus/"
+	for pkg, allowed := range map[string][]string{
+		"sinks":          {},
+		"migrations":     {},
+		"outbox":         {pgx},
+		"relay":          {pgx, prometheus, "golang.org/x/", "github.com/google/uuid", "./internal/", "./migrations", "./sinks$"},
+		"sinks/stdout":   {"./sinks$"},
+		"sinks/rabbitmq": {"./sinks$", "github.com/rabbitmq/amqp091-go", "golang.org/x/"},
+		"sinks/kafka":    {"./sinks$", "github.com/twmb/franz-go", "golang.org/x/"},
+	} {
+		format := `{{if and .Module .Module.Main}}{{join .Imports "\n"}}{{end}}`
+		out, err := exec.CommandContext(t.Context(), "go", "list", "-deps", "-f", format, testenv.Module+"/"+pkg).Output()
+		require.NoError(t, err, pkg)
+		require.NotEmpty(t, out, pkg)
+
+		for path := range strings.FieldsSeq(string(out)) {
+			if host, _, _ := strings.Cut(path, "/"); !strings.Contains(host, ".") {
+				continue // the standard library
+			}
+			name := strings.Replace(path, testenv.Module, ".", 1) + "$"
+			assert.True(t, slices.ContainsFunc(allowed, func(prefix string) bool { return strings.HasPrefix(name, prefix) }),
+				"%s depends on %s", pkg, path)
+		}
+	}
+}
