@@ -49,7 +49,6 @@ services:
       RELAY_SINK: rabbitmq
       RELAY_RABBITMQ_URL: amqp://guest:guest@rabbitmq:5672/
     ports: ["127.0.0.1:9464:9464"]
-    stop_grace_period: 40s
     depends_on:
       <<: *migrated
       rabbitmq:
@@ -95,7 +94,6 @@ services:
       RELAY_SINK: kafka
       RELAY_KAFKA_BROKERS: kafka:19092
     ports: ["127.0.0.1:9465:9464"]
-    stop_grace_period: 40s
     depends_on:
       <<: *migrated
       kafka-topic:

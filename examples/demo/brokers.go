@@ -20,6 +20,7 @@ type broker struct {
 	env     []string                                // points the relay at it
 	readAll func(context.Context) ([][]byte, error) // every payload it holds, as a consumer gets them
 	close   func()
+	standIn bool
 }
 
 var brokers = map[string]func(context.Context) (*broker, error){"rabbitmq": startRabbitMQ, "kafka": startKafka}
@@ -84,6 +85,7 @@ func startKafka(ctx context.Context) (*broker, error) {
 		env:     []string{"RELAY_SINK=kafka", "RELAY_KAFKA_BROKERS=" + server.Addr()},
 		readAll: func(ctx context.Context) ([][]byte, error) { return readTopic(ctx, server.Addr()) },
 		close:   server.Close,
+		standIn: server.StandIn(),
 	}, nil
 }
 

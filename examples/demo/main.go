@@ -4,6 +4,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -21,15 +22,16 @@ import (
 func main() {
 	sink := flag.String("sink", "rabbitmq", "the broker: rabbitmq or kafka")
 	flag.Parse()
-	if err := run(strings.ToLower(strings.TrimSpace(*sink))); err != nil {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	if err := run(ctx, strings.ToLower(strings.TrimSpace(*sink))); err != nil {
+		err = cmp.Or(context.Cause(ctx), err) // an interrupt is the real reason
 		fmt.Fprintln(os.Stderr, "demo:", err)
 		os.Exit(1)
 	}
 }
 
-func run(sink string) error {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	defer stop()
+func run(ctx context.Context, sink string) error {
 	startBroker, known := brokers[sink]
 	if !known {
 		return fmt.Errorf("unknown sink %q: expected rabbitmq or kafka", sink)
@@ -57,6 +59,9 @@ func run(sink string) error {
 		return err
 	}
 	fmt.Print("\n", result, "\n")
+	if d.broker.standIn {
+		fmt.Println("The broker was kfake, a stand-in: Apache Kafka could not be installed.")
+	}
 	if !result.passed() {
 		return errors.New("the broker's messages do not match what was committed")
 	}

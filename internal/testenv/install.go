@@ -116,7 +116,7 @@ func downloadKafka(ctx context.Context) error {
 			return err
 		}
 		mvn := exec.CommandContext(ctx, mavenProgram.find(), "--batch-mode", "--quiet", "dependency:copy-dependencies",
-			"-Dkafka.version="+kafkaVersion, "-DoutputDirectory=jars")
+			"-Dkafka.version="+kafkaVersion, "-DoutputDirectory=jars", "-Dmaven.repo.local="+filepath.Join(partial, "repository"))
 		mvn.Dir = partial
 		if _, err := output(mvn); err != nil {
 			return err
