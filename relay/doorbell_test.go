@@ -83,9 +83,10 @@ func TestWritersNotifyOnlyWhileARelaySleeps(t *testing.T) {
 		for {
 			n, err := spy.WaitForNotification(ctx)
 			require.NoError(t, err)
-			if n.Payload == "end" {
+			switch n.Payload {
+			case "end":
 				return rings
-			} else if n.Payload == "" {
+			case "":
 				rings++
 			}
 		}
