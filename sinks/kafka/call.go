@@ -88,12 +88,12 @@ func (c *call) round(ctx context.Context) error {
 			continue
 		}
 		if c.settle(ctx, q) {
-			q.failingSince = time.Time{}
+			q.failures = 0
 			othersWait = othersWait || len(q.pending) > 0
 			continue
 		}
 		failing = append(failing, q)
-		if q.failingSince.IsZero() {
+		if q.failures++; q.failures == 1 {
 			q.failingSince, firstFailure = start, true
 		}
 	}
@@ -226,16 +226,9 @@ func (c *call) retryOrPushBack(ctx context.Context, failing []*queue) error {
 	}
 	checkLogin := sync.OnceValue(func() error { return c.sink.checkLogin(ctx) })
 	for _, q := range failing {
-		// A probe gets one more try, in case its leader or connection was stale.
-		if q.probing {
-			q.probing = false
-			q.failingSince = q.failingSince.Add(-patience)
-			c.sink.stalls.delete(q.id)
-			if time.Since(q.failingSince) < 2*patience {
-				continue
-			}
-		}
-		if time.Since(q.failingSince) < patience {
+		// A probe gets a second try, in case its leader or connection was stale.
+		probeFailed := q.probing && q.failures > 1
+		if !probeFailed && time.Since(q.failingSince) < patience {
 			continue
 		}
 		if q.reply.silent {

@@ -102,7 +102,7 @@ func (s *Sink) Ready(ctx context.Context) error {
 		return err
 	}
 	if err := ping(ctx, client); err != nil {
-		if ctx.Err() == nil {
+		if !isAny(err, context.Canceled, kgo.ErrClientClosed) {
 			s.markLost()
 		}
 		return err

@@ -23,7 +23,8 @@ type queue struct {
 	batch *batch // in flight, or to be sent again as it is
 	reply reply
 
-	failingSince time.Time // zero while all is well
+	failures     int       // tries in a row without a verdict
+	failingSince time.Time // when the first of them began
 	probing      bool      // pushed back lately, so it gets no patience
 }
 
