@@ -82,9 +82,9 @@ func TestLimitsAtTheirEdge(t *testing.T) {
 		insert := fmt.Sprintf(`INSERT INTO outbox.messages (topic, %s) VALUES ('t', %s)`, limit.column, limit.value)
 		insert = strings.Replace(insert, `(topic, topic) VALUES ('t', `, `(topic) VALUES (`, 1)
 		db.exec(insert, limit.bytes)
-		refusal := requireRefused(t, db.try(insert, limit.bytes+1), "23514",
+		column := requireRefused(t, db.try(insert, limit.bytes+1), "23514",
 			fmt.Sprintf("%s has %d bytes, over the limit of %d", limit.column, limit.bytes+1, limit.bytes))
-		assert.Equal(t, limit.column, refusal.ColumnName)
+		assert.Equal(t, limit.column, column)
 	}
 
 	// The longest key and destination together still fit the index of stuck rows.

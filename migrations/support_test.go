@@ -76,11 +76,11 @@ func (s session) block(sql string) <-chan error {
 	return result
 }
 
-func requireRefused(t *testing.T, err error, code, message string) *pgconn.PgError {
+func requireRefused(t *testing.T, err error, code, message string) (column string) {
 	t.Helper()
 	var pgErr *pgconn.PgError
 	require.ErrorAs(t, err, &pgErr, message)
 	require.Contains(t, pgErr.Message, message)
 	require.Equal(t, code, pgErr.Code, message)
-	return pgErr
+	return pgErr.ColumnName
 }

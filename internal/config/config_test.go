@@ -87,7 +87,7 @@ func TestBadValuesSayWhatIsExpected(t *testing.T) {
 		"KEEP":   {"a duration from 1ms to 30d, or forever", []string{"0", "0s", "30", "-1s", "31d", "6M", "1 month", "999999999d"}},
 		"NOTIFY": {"true or false", []string{"maybe"}},
 		"LOGIN":  {"one of plain, scram-sha-256", []string{"gssapi"}},
-		"LABEL":  {"a name of up to 8 bytes", []string{"1234567é"}},
+		"LABEL":  {"a name of up to 8 bytes", []string{"1234567é", "eu # x"}},
 		"ADDR":   {"host:port, or off", []string{"on", "localhost", ":65536", "http://localhost:1"}},
 	} {
 		for _, text := range c.texts {

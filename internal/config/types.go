@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 	"time"
+	"unicode/utf8"
 
 	"github.com/dustin/go-humanize"
 	"github.com/xhit/go-str2duration/v2"
@@ -28,6 +29,10 @@ func (t *Text) expected() string {
 
 func (t *Text) parse(text string) bool {
 	if most, limited := parseInt(t.tag.Get("max")); limited && len(text) > most {
+		return false
+	}
+	// Taken for part of a destination, a comment would idle the relay in silence.
+	if strings.Contains(text, " #") || !utf8.ValidString(text) {
 		return false
 	}
 	t.Value = text
@@ -83,6 +88,7 @@ func (c *Choice) options() []string { return append(Split(c.tag.Get("oneof")), c
 func (c *Choice) expected() string { return "one of " + strings.Join(c.options(), ", ") }
 
 func (c *Choice) parse(text string) bool {
+	// SCRAM_SHA_256 and WARNING are how other tools spell two of the choices.
 	text = strings.NewReplacer("_", "-", "warning", "warn").Replace(strings.ToLower(text))
 	if !slices.Contains(c.options(), text) {
 		return false
