@@ -2,6 +2,7 @@ package kafka_test
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
@@ -135,4 +136,48 @@ func TestSequenceGapIsLogged(t *testing.T) {
 	cluster.Fault(kfake.Fault{Keys: produce, Topic: "stock", Err: kerr.OutOfOrderSequenceNumber})
 	requireAll(t, sinks.Confirmed, "", publish(t, sink, messages("stock", 5, 1)))
 	require.Contains(t, log.String(), "may have lost messages")
+}
+
+func TestOneSilentBrokerPushesBackOnlyItsPartitions(t *testing.T) {
+	t.Parallel()
+	cluster, sink := fakeCluster(t, nil)
+	require.NoError(t, errors.Join(cluster.MoveTopicPartition("stock", 0, 0),
+		cluster.MoveTopicPartition("orders", 0, 1), cluster.MoveTopicPartition("orders", 1, 2)))
+	cluster.Control(func(kmsg.Request) (kmsg.Response, error, bool) {
+		cluster.KeepControl()
+		return nil, nil, cluster.CurrentNode() == 0 // takes the request and never answers
+	})
+	require.NoError(t, sink.Ready(t.Context()))
+	results := publish(t, sink, slices.Concat(messages("stock", 5, 1), messages("orders", 50, 10)))
+	requireAll(t, sinks.PushedBack, "no answer from broker 0", results[:5])
+	requireAll(t, sinks.Confirmed, "", results[5:])
+}
+
+func TestUnnamedCulpritIsFoundAndHoldsItsKey(t *testing.T) {
+	t.Parallel()
+	cluster, sink := fakeCluster(t, nil)
+	batch := messages("stock", 100, 10)
+	batch[42].Body = []byte("poison")
+	cluster.Fault(kfake.Fault{Keys: produce, Topic: "stock", Err: kerr.InvalidRecord, Count: -1, When: func(req kmsg.Request) bool {
+		request, ok := req.(*kmsg.ProduceRequest)
+		return ok && bytes.Contains(request.Topics[0].Partitions[0].Records, batch[42].Body)
+	}})
+	results := publish(t, sink, batch)
+
+	var want, got []string
+	for i, m := range batch {
+		switch {
+		case i == 42:
+			requireAll(t, sinks.Invalid, "INVALID_RECORD", results[i:i+1])
+		case i > 42 && m.Key == batch[42].Key:
+			requireAll(t, sinks.PushedBack, "earlier message", results[i:i+1])
+		default:
+			requireAll(t, sinks.Confirmed, "", results[i:i+1])
+			want = append(want, m.ID)
+		}
+	}
+	for _, r := range stored(t, cluster.ListenAddrs(), "stock") {
+		got = append(got, decode(r).ID)
+	}
+	require.Equal(t, want, got)
 }
