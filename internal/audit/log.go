@@ -1,0 +1,65 @@
+package audit
+
+import (
+	"crypto/sha256"
+	"slices"
+	"sync"
+)
+
+// Fate is what a writer knows of its transaction.
+type Fate int
+
+// A row that is in doubt, because its transaction is open or the answer to
+// COMMIT was lost, may arrive or not.
+const (
+	InDoubt Fate = iota
+	Committed
+	RolledBack
+)
+
+type write struct {
+	id, key string
+	digest  [sha256.Size]byte
+	fate    Fate
+}
+
+// Log is the writers' own record. The zero value is ready for concurrent use.
+type Log struct {
+	mu     sync.Mutex
+	writes []write
+}
+
+// Tx is the part of a Log that one transaction wrote.
+type Tx struct {
+	log    *Log
+	places []int
+}
+
+// Begin starts the record of a transaction.
+func (l *Log) Begin() *Tx { return &Tx{log: l} }
+
+// Add records a row that is about to be inserted; an empty key means none. The
+// order of the calls is the order expected of a key, so writers that share a
+// key must hold its lock.
+func (tx *Tx) Add(id, key string, body []byte) {
+	w := write{id: id, key: key, digest: sha256.Sum256(body)}
+	tx.log.mu.Lock()
+	defer tx.log.mu.Unlock()
+	tx.places = append(tx.places, len(tx.log.writes))
+	tx.log.writes = append(tx.log.writes, w)
+}
+
+// End records how the transaction ended.
+func (tx *Tx) End(fate Fate) {
+	tx.log.mu.Lock()
+	defer tx.log.mu.Unlock()
+	for _, place := range tx.places {
+		tx.log.writes[place].fate = fate
+	}
+}
+
+func (l *Log) snapshot() []write {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return slices.Clone(l.writes)
+}
