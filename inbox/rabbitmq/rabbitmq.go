@@ -1,0 +1,90 @@
+// Package rabbitmq feeds an inbox from a RabbitMQ queue.
+package rabbitmq
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math"
+	"math/rand/v2"
+	"strings"
+	"time"
+
+	"github.com/outboxrelay/outbox-relay/inbox"
+	"github.com/outboxrelay/outbox-relay/inbox/internal/lanes"
+	"github.com/outboxrelay/outbox-relay/internal/rules"
+	sink "github.com/outboxrelay/outbox-relay/sinks/rabbitmq"
+)
+
+const (
+	defaultPrefetch           = 256
+	shortestWait, longestWait = 100 * time.Millisecond, 5 * time.Second
+)
+
+// Config says what to consume. URLs and Queue are required; any other field
+// left at zero takes the default in its comment.
+type Config struct {
+	// URLs are the amqp:// or amqps:// addresses of one cluster, tried in turn.
+	URLs []string
+	// Queue is the name of a queue that you declare. Consume waits for it.
+	Queue string
+	// Workers is how many messages are processed at once (16).
+	Workers int
+	// Prefetch is how many unacknowledged messages the consumer holds (256).
+	// RabbitMQ has no such limit in bytes, so lower it for large messages.
+	Prefetch int
+	// TLS is for amqps:// (the system's roots).
+	TLS *tls.Config
+	// Logger takes the log (slog.Default()).
+	Logger *slog.Logger
+}
+
+func (c Config) validate() error {
+	if c.Queue == "" || len(c.Queue) > math.MaxUint8 {
+		return errors.New("Config.Queue must have 1 to 255 bytes")
+	}
+	if c.Prefetch < 0 || c.Prefetch > math.MaxUint16 {
+		return errors.New("Config.Prefetch must be from 0 to 65535")
+	}
+	// The sink checks URLs without connecting, and without quoting a password.
+	checked, err := sink.New(sink.Config{URLs: c.URLs, TLS: c.TLS})
+	if err != nil {
+		return err
+	}
+	return checked.Close()
+}
+
+// Consume gives p the queue's messages, keys in parallel and each key in order,
+// and acknowledges each after p has settled it. It runs p.Run too, and
+// reconnects for as long as it takes.
+//
+// When ctx ends, Consume finishes the attempts that have begun and returns nil.
+// It returns an error only for a bad Config or when p fails.
+func Consume(ctx context.Context, config Config, p inbox.Processor) error {
+	if err := config.validate(); err != nil {
+		return fmt.Errorf("inbox/rabbitmq: %w", err)
+	}
+	config.Prefetch = cmp.Or(config.Prefetch, defaultPrefetch)
+	config.Logger = cmp.Or(config.Logger, slog.Default()).With("queue", config.Queue)
+	return lanes.Run(ctx, p, config.Workers, func(ctx context.Context, pool *lanes.Pool) error {
+		for turn, failures := 0, 0; ctx.Err() == nil; turn++ {
+			s, err := subscribe(ctx, strings.TrimSpace(config.URLs[turn%len(config.URLs)]), config)
+			if err == nil {
+				if s.serve(ctx, pool) {
+					failures = 0
+				}
+			} else if ctx.Err() == nil {
+				config.Logger.Warn("cannot consume from RabbitMQ; trying again", "error", err)
+			}
+			failures++
+			select {
+			case <-ctx.Done():
+			case <-time.After(rules.Backoff(failures, shortestWait, longestWait, rand.Float64())):
+			}
+		}
+		return nil
+	})
+}
