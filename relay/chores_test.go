@@ -22,6 +22,9 @@ func TestDueMessagesJoinTheirKeyInOrderOfDueTime(t *testing.T) {
 	r.requireNumbered("K", 2500)
 	r.awaitRows(2, `status = 'scheduled'`)
 	assert.Equal(t, "2020-01-01T00:00:00.000000Z", header(r.sink.messages()[0], sinks.HeaderDueAt))
+
+	r.exec(`UPDATE outbox.messages SET deliver_at = NULL WHERE deliver_at = 'infinity'`)
+	r.awaitRows(2501, `status = 'sent'`)
 }
 
 func TestAScheduledMessageWakesTheRelayAndIsNotEarly(t *testing.T) {

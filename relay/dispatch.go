@@ -28,6 +28,9 @@ const (
 	shortestSurvey, longestSurvey = 5 * time.Second, 5 * time.Minute
 	sinkReadyTimeout              = 20 * time.Second
 
+	// Batches shrink towards this size while publishes run out of time, as on a slow link.
+	smallestBatchBytes = 64 << 10
+
 	shortestOutageWait, longestOutageWait = 100 * time.Millisecond, 3 * time.Second
 )
 
@@ -50,6 +53,7 @@ type dispatcher struct {
 	prepared    bool
 	surveyLimit time.Duration
 	failures    int
+	batchBytes  int64
 
 	next      time.Time // the next survey
 	notBefore time.Time // the end of a backoff
@@ -62,7 +66,7 @@ type dispatcher struct {
 func newDispatcher(r *Relay, life lifetimes) *dispatcher {
 	return &dispatcher{
 		Relay: r, life: life, floor: newFloors(), done: make(chan *pass, r.config.Workers),
-		surveyLimit: shortestSurvey, sawWork: time.Now(),
+		surveyLimit: shortestSurvey, batchBytes: r.config.BatchBytes, sawWork: time.Now(),
 	}
 }
 
@@ -197,9 +201,11 @@ func (d *dispatcher) dispatch(survey *store.Survey) {
 		if group == nil {
 			return
 		}
-		p := &pass{Relay: d.Relay, life: d.life, group: group, epoch: d.floor.epoch, unmarked: &d.unmarked}
+		p := &pass{Relay: d.Relay, life: d.life, group: group, unmarked: &d.unmarked, request: store.Request{
+			Epoch: d.floor.epoch, NoRetries: d.lanes.noRetries(survey), Rows: d.config.BatchSize, Bytes: d.batchBytes,
+		}}
 		for _, lane := range group {
-			p.from = append(p.from, d.floor.lanes[lane])
+			p.request.Floors = append(p.request.Floors, d.floor.lanes[lane])
 		}
 		d.running++
 		go func() {
@@ -212,7 +218,12 @@ func (d *dispatcher) dispatch(survey *store.Survey) {
 // finish takes the report of a pass.
 func (d *dispatcher) finish(p *pass) {
 	d.running--
-	d.lanes.giveBack(p.group, p.crowdedOut, p.unfinished)
+	d.lanes.giveBack(p.group, p.report)
+	if p.timedOut {
+		d.batchBytes = min(d.config.BatchBytes, max(smallestBatchBytes, p.request.Bytes/4))
+	} else if p.err == nil && p.full {
+		d.batchBytes += min(d.batchBytes/8, d.config.BatchBytes-d.batchBytes)
+	}
 	switch {
 	case p.err != nil:
 		d.health.report(partDelivery, p.err)

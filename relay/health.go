@@ -25,6 +25,7 @@ const (
 	// These do not keep messages from flowing.
 	partRetries  part = "retries"
 	partListener part = "listener"
+	partLocks    part = "locks"
 )
 
 var errNotChecked = errors.New("not reached yet")

@@ -137,3 +137,54 @@ func TestRowsSpoiledByHandDoNotStallTheirLane(t *testing.T) {
 	r.awaitRows(1, `status = 'dead' AND last_error LIKE 'headers are not%'`)
 	r.awaitRows(1, `status = 'sent'`)
 }
+
+func TestADeadMessageResetByHandGoesBeforeNewOnes(t *testing.T) {
+	r := newRig(t)
+	r.sink.failTopic("bad", sinks.Invalid)
+	r.insert("bad", "K", "first")
+	relay := r.start(Config{})
+	r.awaitFloorsAbove(relay, 1)
+
+	r.sink.setDecide(nil)
+	r.exec(`UPDATE outbox.messages SET status = 'pending'; INSERT INTO outbox.messages (topic, key, payload) VALUES ('t', 'K', 'second')`)
+	r.awaitArrivals(2)
+	assert.Equal(t, []string{"first", "second"}, r.sink.bodies())
+}
+
+func TestRetriesThatFillABatchsBytesLeaveRoomForOthers(t *testing.T) {
+	r := newRig(t)
+	r.sink.failTopic("full", sinks.PushedBack)
+	r.exec(`INSERT INTO outbox.messages (topic, key, payload) VALUES ('full', 'K', repeat('x', 2000))`)
+	r.insertNumbered(r.laneMate("K"), 5)
+	r.start(Config{BatchBytes: 1000, RetryMin: time.Nanosecond, RetryMax: time.Nanosecond})
+	r.awaitArrivals(5)
+}
+
+func TestARowTooLargeForTheLinkStepsAside(t *testing.T) {
+	r := newRig(t)
+	r.sink.setDecide(func(ctx context.Context, m sinks.Message) sinks.Result {
+		if len(m.Body) > 1000 {
+			<-ctx.Done()
+		}
+		if ctx.Err() != nil {
+			return sinks.Result{Err: ctx.Err()}
+		}
+		return sinks.Result{Outcome: sinks.Confirmed}
+	})
+	r.exec(`INSERT INTO outbox.messages (topic, key, payload) VALUES ('t', 'K', repeat('x', 2 << 20))`)
+	r.insertNumbered(r.laneMate("K"), 5)
+	r.start(Config{ClaimTimeout: 2 * time.Second, RetryMin: time.Hour})
+	r.awaitArrivals(5)
+	r.awaitRows(1, `status = 'retrying' AND attempts = 0 AND last_error LIKE 'its 2097152 bytes%RELAY_CLAIM_TIMEOUT%'`)
+}
+
+func TestARowLockedBySomeoneElseStopsOnlyItsLane(t *testing.T) {
+	r := newRig(t)
+	r.exec(`INSERT INTO outbox.messages (topic) SELECT 't' FROM generate_series(1, 32)`)
+	operator := r.begin(`SELECT FROM outbox.messages WHERE seq = 1 FOR UPDATE`)
+	r.start(Config{ClaimTimeout: time.Hour})
+	r.awaitRows(31, `status = 'sent'`)
+	require.NoError(t, operator.Rollback(t.Context()))
+	r.awaitRows(32, `status = 'sent'`)
+	assert.Equal(t, 32, r.sink.count())
+}

@@ -12,9 +12,15 @@ type lanes struct {
 	busy uint32 // in one of this relay's passes
 	// slow lanes had rows left when their last pass ran out of time, as with a
 	// hot key. They are claimed apart, so that the others do not wait for them.
-	slow  uint32
-	turn  [store.Lanes]uint64 // lowest goes first
-	clock uint64
+	slow uint32
+	// alone lanes may have a row that someone else has locked. Each is claimed
+	// by itself, so that only the one with that row has to wait.
+	alone uint32
+	// retried lanes had retries in their last pass, which can fill a batch's
+	// bytes. Their next pass is for pending rows, if there are any.
+	retried uint32
+	turn    [store.Lanes]uint64 // lowest goes first
+	clock   uint64
 }
 
 // withWork returns the lanes that have something to send, as a bit set.
@@ -40,8 +46,10 @@ func (l *lanes) take(wanted uint32, most int) []int {
 		return nil
 	}
 	slices.SortFunc(free, func(a, b int) int { return cmp.Compare(l.turn[a], l.turn[b]) })
-	slow := has(l.slow, free[0])
-	free = slices.DeleteFunc(free, func(lane int) bool { return has(l.slow, lane) != slow })
+	first := free[0]
+	free = slices.DeleteFunc(free, func(lane int) bool {
+		return lane != first && (has(l.alone, first) || has(l.alone, lane) || has(l.slow, lane) != has(l.slow, first))
+	})
 	group := free[:min(most, len(free))]
 	for _, lane := range group {
 		l.busy |= 1 << lane
@@ -49,15 +57,27 @@ func (l *lanes) take(wanted uint32, most int) []int {
 	return group
 }
 
+// noRetries returns the lanes whose turn it is to send pending rows only.
+func (l *lanes) noRetries(s *store.Survey) (set uint32) {
+	for i, lane := range s.Lanes {
+		if lane.Head != 0 {
+			set |= l.retried & (1 << i)
+		}
+	}
+	return set
+}
+
 // giveBack ends a pass. Lanes that a full batch had no room for keep their turn.
-func (l *lanes) giveBack(group []int, crowdedOut, slow uint32) {
+func (l *lanes) giveBack(group []int, r report) {
 	for _, lane := range group {
 		bit := uint32(1) << lane
 		l.busy &^= bit
-		if !has(crowdedOut, lane) {
+		if !has(r.crowdedOut, lane) {
 			l.clock++
 			l.turn[lane] = l.clock
-			l.slow = l.slow&^bit | slow&bit
+			l.slow = l.slow&^bit | r.unfinished&bit
+			l.alone = l.alone&^bit | r.lockedOut&bit
+			l.retried = l.retried&^bit | r.retried&bit
 		}
 	}
 }

@@ -2,6 +2,7 @@ package relay
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -28,16 +29,23 @@ type pass struct {
 	*Relay
 	life     lifetimes
 	group    []int
-	from     []store.Floor
-	epoch    string
+	request  store.Request
 	unmarked *[store.Lanes]unmarked // only the group's entries are this pass's to touch
+	report
+}
 
-	// The report.
-	rows       int
-	full       bool
-	unfinished uint32 // lanes with rows read but not sent
-	crowdedOut uint32 // lanes claimed but not read
-	err        error
+// report is what a pass tells the dispatcher.
+type report struct {
+	rows     int
+	full     bool
+	timedOut bool // the publish reached its deadline
+	err      error
+
+	// Bit sets of lanes.
+	unfinished uint32 // with rows read but not sent
+	crowdedOut uint32 // claimed but not read
+	retried    uint32 // with retries in the batch
+	lockedOut  uint32 // not settled, because of someone else's row lock
 }
 
 // Of the claim timeout, reading and publishing may take half. The server ends
@@ -49,9 +57,8 @@ func (p *pass) run() {
 	step := p.health.watch("claiming from the database", timeout)
 	defer step.end()
 
-	claim, err := p.store.Claim(ctx, store.Request{
-		Epoch: p.epoch, Floors: p.from, Rows: p.config.BatchSize, Bytes: p.config.BatchBytes, Timeout: timeout * 8 / 10,
-	})
+	p.request.Timeout = timeout * 8 / 10
+	claim, err := p.store.Claim(ctx, p.request)
 	if err != nil {
 		p.err = fmt.Errorf("claim from the database: %w", err)
 		return
@@ -62,7 +69,11 @@ func (p *pass) run() {
 	}
 	var read uint32
 	for i := range claim.Rows {
-		read |= 1 << claim.Rows[i].Lane
+		row := &claim.Rows[i]
+		read |= 1 << row.Lane
+		if row.Attempts+row.Pushbacks > 0 {
+			p.retried |= 1 << row.Lane
+		}
 	}
 	p.rows, p.full = len(claim.Rows), claim.Full
 	if claim.Full {
@@ -78,16 +89,22 @@ func (p *pass) run() {
 	if err := p.publish(publishCtx, batch, read, databaseNow); err != nil {
 		p.err = fmt.Errorf("publish to the broker: %w", err)
 	}
-	p.unfinished = batch.Unfinished()
+	p.unfinished, p.timedOut = batch.Unfinished(), errors.Is(publishCtx.Err(), context.DeadlineExceeded)
 
 	step.rename("marking in the database")
 	err = claim.Settle(ctx, batch, p.config.Retention == RetainNone)
 	p.remember(batch, err == nil)
-	if err != nil {
+	switch {
+	case err == nil:
+		p.account(batch)
+	case store.IsLockTimeout(err):
+		p.lockedOut = read
+		if p.health.mayLog(partLocks) {
+			p.log.Warn("another transaction has locked a row that is being sent; its lane waits until that ends")
+		}
+	default:
 		p.err = fmt.Errorf("mark in the database: %w", err)
-		return
 	}
-	p.account(batch)
 }
 
 // publish sends waves until the batch is done, time is up or the sink fails.
@@ -102,6 +119,9 @@ func (p *pass) publish(ctx context.Context, batch *rules.Batch, lanes uint32, da
 			return fmt.Errorf("reading the batch left no time: %w", err)
 		}
 		results := p.send(ctx, batch.Rows, wave, databaseNow)
+		if len(wave) == 1 && errors.Is(ctx.Err(), context.DeadlineExceeded) {
+			pushBackIfLarge(&batch.Rows[wave[0]], &results[0])
+		}
 		batch.Record(wave, results)
 		if err := sinkFailure(batch, wave, results); err != nil {
 			return err
@@ -111,6 +131,15 @@ func (p *pass) publish(ctx context.Context, batch *rules.Batch, lanes uint32, da
 		}
 	}
 	return nil
+}
+
+// pushBackIfLarge is for a row that used up the time all by itself. Left
+// pending, it would come first again and stop its lane for ever.
+func pushBackIfLarge(row *rules.Row, result *sinks.Result) {
+	if size := len(row.Body) + len(row.RawHeaders); result.Outcome == sinks.Unknown && size > smallestBatchBytes {
+		*result = sinks.Result{Outcome: sinks.PushedBack, Err: fmt.Errorf(
+			"its %d bytes were not confirmed within half of the claim timeout (RELAY_CLAIM_TIMEOUT): %w", size, result.Err)}
+	}
 }
 
 // sinkFailure returns the reason for the first unknown outcome that counts.

@@ -211,9 +211,11 @@ func TestMetricsKeepStuckRowsOutOfTheOldestAge(t *testing.T) {
 
 	r.sink.setDown(sinks.ErrBlocked)
 	awaitMetrics(map[string]func(float64) bool{"sink_up": is(0), "sink_blocked": is(1)})
+	r.exec(`INSERT INTO outbox.messages (topic, status, created_at) VALUES ('t', 'retrying', now() - interval '2 hours')`)
 	r.exec(`INSERT INTO outbox.messages (topic, key, created_at) SELECT 't', 'M', now() - interval '1 hour' FROM generate_series(1, 7000)`)
 	awaitMetrics(map[string]func(float64) bool{
 		"backlog_messages pending": is(7000),
+		"oldest_retrying_seconds":  func(age float64) bool { return age >= 7200 },
 		"oldest_pending_seconds":   func(age float64) bool { return age >= 3600 && age < 7200 },
 	})
 }

@@ -18,8 +18,9 @@ import (
 
 func TestABacklogOfLargeRowsFitsInLittleMemory(t *testing.T) {
 	onEachBroker(t, func(t *testing.T, r *rig) {
-		// Kafka stores these bodies compressed. RabbitMQ would write gigabytes.
-		n := map[string]int{kafka: 2000, rabbitMQ: 40}[r.kind]
+		// Kafka stores these bodies compressed. RabbitMQ would write gigabytes, so it
+		// gets just more than the limit.
+		n := map[string]int{kafka: 2000, rabbitMQ: 300}[r.kind]
 		r.commitMebibytes(n)
 		r.commit(row{key: "k0", binary: make([]byte, 6*mib)}, row{key: "k0"}) // a batch holds 4 MiB
 		relay := r.start("RELAY_KAFKA_MAX_MESSAGE_BYTES=8MiB")

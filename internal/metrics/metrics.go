@@ -30,8 +30,8 @@ type Relay struct {
 	SinkBlocked prometheus.Gauge
 	Listening   prometheus.Gauge
 
-	backlogRows, oldestPending *prometheus.Desc
-	readBacklog                func(context.Context) (store.Backlog, error)
+	backlogRows, oldestPending, oldestRetrying *prometheus.Desc
+	readBacklog                                func(context.Context) (store.Backlog, error)
 
 	mu         sync.Mutex
 	backlog    store.Backlog
@@ -67,6 +67,8 @@ func New(destination string, readBacklog func(context.Context) (store.Backlog, e
 			"Unfinished rows by status. Large counts are estimated (pending) or capped (others).", []string{"status"}, labels),
 		oldestPending: prometheus.NewDesc(prefix+"oldest_pending_seconds",
 			"Age of the oldest row that could be sent now. Scheduled, retrying, held and dead rows do not count.", nil, labels),
+		oldestRetrying: prometheus.NewDesc(prefix+"oldest_retrying_seconds",
+			"Age of the oldest row that the broker keeps refusing or pushing back.", nil, labels),
 		readBacklog: readBacklog,
 	}
 	// A series that starts at zero lets an alert see its first increase.
@@ -101,6 +103,7 @@ func (m *Relay) Describe(ch chan<- *prometheus.Desc) {
 	}
 	ch <- m.backlogRows
 	ch <- m.oldestPending
+	ch <- m.oldestRetrying
 }
 
 // Collect implements prometheus.Collector. It leaves the backlog out when the
@@ -117,6 +120,7 @@ func (m *Relay) Collect(ch chan<- prometheus.Metric) {
 		ch <- prometheus.MustNewConstMetric(m.backlogRows, prometheus.GaugeValue, float64(n), status)
 	}
 	ch <- prometheus.MustNewConstMetric(m.oldestPending, prometheus.GaugeValue, backlog.OldestPending.Seconds())
+	ch <- prometheus.MustNewConstMetric(m.oldestRetrying, prometheus.GaugeValue, backlog.OldestRetrying.Seconds())
 }
 
 // cachedBacklog keeps scrapes, however frequent, to about a fiftieth of one

@@ -17,6 +17,8 @@ type Backlog struct {
 	Rows map[string]int64 // by status
 	// OldestPending is the age of the oldest row that could be sent now.
 	OldestPending time.Duration
+	// OldestRetrying is that of the oldest of the retrying rows that were counted.
+	OldestRetrying time.Duration
 }
 
 // Past the sample, a lane is taken to be as dense up to its last pending row.
@@ -45,6 +47,11 @@ const waitingSQL = `
 		SELECT FROM outbox.messages WHERE destination = $1 AND status = 'scheduled'
 		ORDER BY deliver_at LIMIT $2::int) capped`
 
+const oldestRetryingSQL = `
+	SELECT now() - greatest(least(min(since), now()), 'epoch') FROM (
+		SELECT greatest(created_at, deliver_at) AS since FROM outbox.messages
+		WHERE destination = $1 AND status = 'retrying' ORDER BY lane LIMIT $2::int) capped`
+
 // Backlog measures the rows at or above the floors.
 func (s *Store) Backlog(ctx context.Context, floors [Lanes]Floor) (Backlog, error) {
 	backlog := Backlog{Rows: map[string]int64{}}
@@ -52,6 +59,7 @@ func (s *Store) Backlog(ctx context.Context, floors [Lanes]Floor) (Backlog, erro
 	var pending int64
 	err := s.transact(ctx, func(b *pgx.Batch) {
 		oneRow(b.Queue(pendingSQL, s.destination, lanes, seqs, pendingSample), &pending, &backlog.OldestPending)
+		oneRow(b.Queue(oldestRetryingSQL, s.destination, waitingCap), &backlog.OldestRetrying)
 		var status string
 		var n int64
 		eachRow(b.Queue(waitingSQL, s.destination, waitingCap), []any{&status, &n}, func() { backlog.Rows[status] = n })

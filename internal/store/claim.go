@@ -14,8 +14,10 @@ import (
 type Request struct {
 	Epoch  string
 	Floors []Floor // the first is served first
-	Rows   int
-	Bytes  int64
+	// NoRetries is a bit set of the lanes whose retries are left for later.
+	NoRetries uint32
+	Rows      int
+	Bytes     int64
 	// Timeout is when the server, or else another relay, ends the claim.
 	Timeout time.Duration
 }
@@ -35,7 +37,7 @@ type Claim struct {
 // relay. The TCP timeout ends that one, and where a socket or a pooler hides
 // it, another relay finds the claim by this name: see EndOverdue.
 const markClaimSQL = `
-	SELECT set_config('tcp_user_timeout', $1, true),
+	SELECT set_config('lock_timeout', '1s', true), set_config('tcp_user_timeout', $1, true),
 	       set_config('application_name', '` + applicationName + ` claim ' || $1, true)`
 
 // A lane whose floor no longer holds is passed over like a locked one. The
@@ -53,7 +55,7 @@ const rowColumns = `id, seq, lane, topic, exchange, key, payload, payload_binary
 	created_at, deliver_at, expires_at, attempts, pushbacks, size`
 
 // This is a later statement than the lock, so it sees all that the lanes' last
-// holder did. Retries take half of a lane's share at most. The byte limit cuts
+// holder did. Retries take half of a lane's rows at most. The byte limit cuts
 // the list short, which leaves each lane an unbroken run from its start, and
 // large values are only fetched for the rows that remain.
 const readSQL = `
@@ -65,7 +67,7 @@ const readSQL = `
 		FROM unnest($2::smallint[], $3::bigint[]) c (lane, floor), LATERAL (
 			(SELECT ` + rowColumns + ` FROM outbox.messages
 			 WHERE destination = $1 AND lane = c.lane AND status = 'retrying' AND next_attempt_at <= statement_timestamp()
-			 ORDER BY next_attempt_at LIMIT ($4::int + 1) / 2)
+			 ORDER BY next_attempt_at LIMIT CASE WHEN ($7::bigint >> c.lane) & 1 = 0 THEN ($4::int + 1) / 2 ELSE 0 END)
 			UNION ALL
 			(SELECT ` + rowColumns + ` FROM outbox.messages
 			 WHERE destination = $1 AND lane = c.lane AND status = 'pending' AND seq >= c.floor
@@ -100,7 +102,7 @@ func (s *Store) Claim(ctx context.Context, r Request) (*Claim, error) {
 	claim.tx, err = s.open(ctx, r.Timeout, func(b *pgx.Batch) {
 		b.Queue(markClaimSQL, millis(r.Timeout))
 		oneRow(b.Queue(lockSQL, s.destination, lanes, generations, r.Epoch), &locked, &claim.Now)
-		claim.read(b.Queue(readSQL, s.destination, lanes, seqs, perLane, r.Bytes, r.Rows), perLane)
+		claim.read(b.Queue(readSQL, s.destination, lanes, seqs, perLane, r.Bytes, r.Rows, int64(r.NoRetries)), perLane)
 		oneRow(b.Queue(anyStuckSQL, s.destination), &anyStuck)
 	})
 	if err != nil {

@@ -8,11 +8,15 @@ import (
 	"github.com/jackc/pgx/v5/pgtype"
 )
 
+// A row whose deliver_at someone has cleared is due.
+const undatedSQL = `SELECT id FROM outbox.messages
+	WHERE destination = $1 AND status = 'scheduled' AND deliver_at IS NULL ORDER BY deliver_at, seq`
+
 const nextDueSQL = `
-	SELECT least(greatest((
-		SELECT coalesce((SELECT coalesce(deliver_at, now()) FROM outbox.messages
-		                 WHERE destination = $1 AND status = 'scheduled' ORDER BY deliver_at LIMIT 1), 'infinity')
-	), now()), now() + interval '1 day') - now()`
+	SELECT least(greatest(now(), coalesce(
+		(SELECT now() FROM (` + undatedSQL + ` LIMIT 1) undated),
+		(SELECT deliver_at FROM outbox.messages WHERE destination = $1 AND status = 'scheduled' ORDER BY deliver_at LIMIT 1),
+		'infinity')), now() + interval '1 day') - now()`
 
 // NextDue is the time until the first scheduled row is due, a day at most.
 func (s *Store) NextDue(ctx context.Context) (wait time.Duration, err error) {
@@ -30,13 +34,17 @@ func (s *Store) takeTurn(b *pgx.Batch, chore int) {
 const myTurn = `current_setting('outbox.turn')::boolean`
 
 const dueSQL = `
-	SELECT id FROM outbox.messages
-	WHERE destination = $1 AND status = 'scheduled' AND deliver_at <= statement_timestamp() AND ` + myTurn + `
-	ORDER BY deliver_at, seq LIMIT $2::int`
+	SELECT id FROM (
+		(` + undatedSQL + ` LIMIT $2::int)
+		UNION ALL
+		(SELECT id FROM outbox.messages
+		 WHERE destination = $1 AND status = 'scheduled' AND deliver_at <= statement_timestamp()
+		 ORDER BY deliver_at, seq LIMIT $2::int)
+	) due WHERE ` + myTurn + ` LIMIT $2::int`
 
 const promoteSQL = `
 	UPDATE outbox.messages SET status = 'pending', seq = DEFAULT
-	WHERE destination = $1 AND id = $2 AND status || '' = 'scheduled' AND deliver_at <= statement_timestamp()`
+	WHERE destination = $1 AND id = $2 AND status || '' = 'scheduled' AND (deliver_at > statement_timestamp()) IS NOT TRUE`
 
 // Promote makes up to limit due rows pending, each under a new seq, and
 // returns how many. It takes a statement a row, because one statement for all

@@ -2,10 +2,12 @@ package store
 
 import (
 	"context"
+	"errors"
 	"strings"
 
 	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/outboxrelay/outbox-relay/internal/rules"
@@ -69,6 +71,13 @@ func (c *Claim) Settle(ctx context.Context, batch *rules.Batch, deleteSent bool)
 	queue(rules.Held, holdSQL)
 	s.queueRelease(b, batch.Releases())
 	return c.tx.commit(ctx, b)
+}
+
+// IsLockTimeout reports whether Settle failed because someone else's open
+// transaction has changed or locked one of the rows.
+func IsLockTimeout(err error) bool {
+	pgErr, ok := errors.AsType[*pgconn.PgError](err)
+	return ok && pgErr.Code == "55P03"
 }
 
 // storable makes an error fit a text column, whatever the broker put in it.

@@ -177,6 +177,22 @@ $$;
 CREATE TRIGGER admit BEFORE INSERT ON outbox.messages
     FOR EACH ROW EXECUTE FUNCTION outbox.admit();
 
+CREATE FUNCTION outbox.revive() RETURNS trigger
+LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE outbox.messages SET status = 'retrying', next_attempt_at = now()
+    WHERE id = NEW.id AND destination = NEW.destination;
+    RETURN NULL;
+END
+$$;
+
+-- A failed row that someone sets to pending would lie below the relays' floors,
+-- and later rows of its key would pass it. As a due retry it keeps its place.
+-- A BEFORE trigger would make every mark lock its row first.
+CREATE TRIGGER revive AFTER UPDATE OF status ON outbox.messages
+    FOR EACH ROW WHEN (NEW.status = 'pending' AND OLD.status IN ('dead', 'retrying'))
+    EXECUTE FUNCTION outbox.revive();
+
 CREATE FUNCTION outbox.ring() RETURNS trigger
 LANGUAGE plpgsql AS $$
 BEGIN

@@ -22,6 +22,7 @@ type call struct {
 	producer *producer
 	messages []sinks.Message
 	results  []sinks.Result
+	patience time.Duration
 
 	topics     map[string]*topic
 	sizeLimits map[string]int // asked for only when needed; 0 if the cluster does not tell
@@ -77,7 +78,7 @@ func (c *call) round(ctx context.Context) error {
 	}
 	var requests sync.WaitGroup
 	for leader, queues := range byLeader {
-		requests.Go(func() { c.producer.send(ctx, leader, queues) })
+		requests.Go(func() { c.producer.send(ctx, leader, queues, c.patience) })
 	}
 	requests.Wait()
 
@@ -228,7 +229,7 @@ func (c *call) retryOrPushBack(ctx context.Context, failing []*queue) error {
 	for _, q := range failing {
 		// A probe gets a second try, in case its leader or connection was stale.
 		probeFailed := q.probing && q.failures > 1
-		if !probeFailed && time.Since(q.failingSince) < patience {
+		if !probeFailed && time.Since(q.failingSince) < c.patience {
 			continue
 		}
 		if q.reply.silent {

@@ -26,8 +26,10 @@ import (
 
 const (
 	// concurrentCalls is how many Publish calls run at once; more wait.
-	concurrentCalls = 4
-	// patience is how long a partition may fail before it is pushed back.
+	// It is the relay's limit on workers. A producer connects on first use.
+	concurrentCalls = 32
+	// patience is how long a partition may fail before it is pushed back, unless
+	// the call has little time.
 	patience = 3 * time.Second
 	// readyFor is how long Ready trusts the cluster's last answer.
 	readyFor = 2 * time.Second
@@ -47,7 +49,9 @@ type Sink struct {
 	close  context.CancelFunc
 
 	producers []*producer
-	idle      chan *producer
+	turns     chan struct{} // one for each call under way
+	idleMu    sync.Mutex
+	idle      []*producer // the last was used last, so few ever connect
 	topics    expiring[string, *topic]
 	stalls    expiring[partitionID, error]
 
@@ -71,7 +75,7 @@ func New(cfg Config) (*Sink, error) {
 		maxBytes:     min(cmp.Or(cfg.MaxMessageBytes, defaultMaxBytes), maxRequestBytes-defaultMaxBytes),
 		createTopics: cfg.CreateTopics,
 		log:          cmp.Or(cfg.Logger, slog.Default()),
-		idle:         make(chan *producer, concurrentCalls),
+		turns:        make(chan struct{}, concurrentCalls),
 	}
 	s.closed, s.close = context.WithCancel(context.Background())
 	for range concurrentCalls {
@@ -81,7 +85,7 @@ func New(cfg Config) (*Sink, error) {
 		}
 		p := newProducer(client)
 		s.producers = append(s.producers, p)
-		s.idle <- p
+		s.idle = append(s.idle, p)
 	}
 	return s, nil
 }
@@ -133,9 +137,13 @@ func (s *Sink) publish(ctx context.Context, batch []sinks.Message, results []sin
 	defer context.AfterFunc(s.closed, cancel)()
 
 	select {
-	case p := <-s.idle:
-		defer func() { s.idle <- p }()
-		c := call{sink: s, producer: p, messages: batch, results: results}
+	case s.turns <- struct{}{}:
+		p := s.takeProducer()
+		defer s.putBack(p)
+		c := call{sink: s, producer: p, messages: batch, results: results, patience: patience}
+		if deadline, ok := ctx.Deadline(); ok {
+			c.patience = min(patience, time.Until(deadline)/4)
+		}
 		err := c.run(ctx)
 		if err != nil && !errors.Is(ctx.Err(), context.Canceled) {
 			s.markLost()
@@ -144,6 +152,21 @@ func (s *Sink) publish(ctx context.Context, batch []sinks.Message, results []sin
 	case <-ctx.Done():
 		return ctx.Err()
 	}
+}
+
+func (s *Sink) takeProducer() *producer {
+	s.idleMu.Lock()
+	defer s.idleMu.Unlock()
+	p := s.idle[len(s.idle)-1]
+	s.idle = s.idle[:len(s.idle)-1]
+	return p
+}
+
+func (s *Sink) putBack(p *producer) {
+	s.idleMu.Lock()
+	defer s.idleMu.Unlock()
+	s.idle = append(s.idle, p)
+	<-s.turns
 }
 
 // Close drops the connections. Calls in progress end with Unknown results.

@@ -161,7 +161,7 @@ var errNoReply = errors.New("the broker's answer left out the partition")
 
 // send puts the batches of queues that share a leader in one request, and
 // leaves each queue its reply.
-func (p *producer) send(ctx context.Context, leader int32, queues []*queue) {
+func (p *producer) send(ctx context.Context, leader int32, queues []*queue, patience time.Duration) {
 	req := kmsg.NewPtrProduceRequest()
 	req.Acks = -1
 	req.TimeoutMillis = int32(patience.Milliseconds())
@@ -177,7 +177,7 @@ func (p *producer) send(ctx context.Context, leader int32, queues []*queue) {
 		size += len(q.batch.wire)
 	}
 
-	ctx, cancel := context.WithTimeout(ctx, patience+2*time.Second+time.Duration(size/slowLink)*time.Second)
+	ctx, cancel := context.WithTimeout(ctx, patience*5/3+time.Duration(size/slowLink)*time.Second)
 	defer cancel()
 	resp, err := req.RequestWith(ctx, p.client.Broker(int(leader)))
 	for _, q := range queues {

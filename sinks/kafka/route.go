@@ -58,7 +58,7 @@ func (c *call) lookUpTopics(ctx context.Context) error {
 			return err
 		}
 		awaited = slices.DeleteFunc(awaited, func(name string) bool { return !kerr.IsRetriable(c.topics[name].problem.Err) })
-		if len(awaited) == 0 || time.Since(start) > patience {
+		if len(awaited) == 0 || time.Since(start) > c.patience {
 			break
 		}
 		if err := pause(ctx); err != nil {

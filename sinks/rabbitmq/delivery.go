@@ -48,7 +48,7 @@ func newDelivery(ctx context.Context, s *Sink, batch []sinks.Message) *delivery 
 		todo:    make([]flight, len(batch)),
 	}
 	if deadline, ok := ctx.Deadline(); ok {
-		d.patience = max(minPatience, time.Until(deadline)/(maxStalls+1))
+		d.patience = max(min(minPatience, time.Until(deadline)/3), time.Until(deadline)/(maxStalls+1))
 	}
 	for i := range batch {
 		m := &batch[i]
