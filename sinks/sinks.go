@@ -41,6 +41,39 @@ type Pipeliner interface {
 	PipelinesKeys() bool
 }
 
+// Inspector is a Sink that can check its broker for `relay doctor`.
+type Inspector interface {
+	Sink
+
+	// Inspect checks the login, and whether messages on these routes would
+	// arrive and be kept safely. It publishes nothing and creates nothing.
+	Inspect(ctx context.Context, routes []Route) []Finding
+}
+
+// Route is where some messages go.
+type Route struct {
+	Topic    string
+	Exchange string // as in Message
+}
+
+// Finding is the result of one check, without secrets.
+type Finding struct {
+	Severity Severity
+	Check    string // a short, stable name, such as "login"
+	Detail   string // what was seen
+	Fix      string // what to do about it, unless the severity is Fine
+}
+
+// Severity says how much a finding matters.
+type Severity string
+
+// The severities, from harmless to harmful.
+const (
+	Fine    Severity = "ok"
+	Warning Severity = "warning" // messages flow, but at some risk
+	Failure Severity = "failure" // messages will not flow
+)
+
 // ErrBlocked means that the broker is reachable but takes no messages for now.
 var ErrBlocked = errors.New("the broker has blocked publishers")
 

@@ -22,7 +22,8 @@ func main() {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see `%s --help`", err, cmd.CommandPath())
 	})
-	root.AddCommand(runCommand(), migrateCommand(), versionCommand())
+	root.AddCommand(runCommand(), migrateCommand(), versionCommand(), doctorCommand(), inboxCommand())
+	root.AddCommand(operatorCommands()...)
 
 	if err := root.ExecuteContext(untilSignal()); err != nil {
 		fmt.Fprintln(os.Stderr, "relay:", err)

@@ -35,6 +35,7 @@ var (
 		name: "rabbitmq-server", dirs: append(homebrew("rabbitmq/sbin"), "/usr/lib/rabbitmq/bin"), inPrefix: "lib/rabbitmq/sbin",
 		apt: "rabbitmq-server", services: []string{"rabbitmq-server"}, brew: "rabbitmq",
 	}
+	redisProgram = program{name: "redis-server", apt: "redis-server", services: []string{"redis-server"}, brew: "redis"}
 	javaProgram  = program{name: "java", dirs: homebrew("openjdk/bin"), apt: "default-jre-headless", brew: "openjdk"}
 	mavenProgram = program{name: "mvn", apt: "maven", brew: "maven"}
 )
@@ -44,6 +45,7 @@ var needs = map[string][]program{
 	"postgres": {pgrepProgram, initdbProgram},
 	"rabbitmq": {pgrepProgram, epmdProgram, rabbitmqProgram},
 	"kafka":    {pgrepProgram, javaProgram},
+	"redis":    {pgrepProgram, redisProgram},
 }
 
 func homebrew(dir string) []string {

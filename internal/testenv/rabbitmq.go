@@ -83,7 +83,7 @@ func (r *RabbitMQ) prepare(confLines []string) error {
 	}, confLines...)
 	if err := errors.Join(
 		w.writeLines("rabbitmq.conf", conf...),
-		w.writeLines("enabled_plugins", "[rabbitmq_management]."),
+		w.writeLines("enabled_plugins", "[rabbitmq_management,rabbitmq_consistent_hash_exchange]."),
 		w.writeLines(".erlang.cookie", rand.Text()),
 	); err != nil {
 		return err

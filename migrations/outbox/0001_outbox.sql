@@ -63,6 +63,10 @@ CREATE TABLE outbox.messages (
     attempts        integer NOT NULL DEFAULT 0,
     pushbacks       integer NOT NULL DEFAULT 0,
     last_error      text,
+    failures        jsonb,       -- the last ten, oldest first: {"at", "outcome", "error"}
+    replays         integer NOT NULL DEFAULT 0,
+    first_sent_at   timestamptz, -- the first confirm of a row that has been replayed
+    action_ids      bigint[],    -- what operators did to it: see outbox.actions
     lane            smallint NOT NULL GENERATED ALWAYS AS (coalesce(hashtext(key), seq) & 31) STORED,
     size            integer NOT NULL GENERATED ALWAYS AS (
                         coalesce(octet_length(payload), octet_length(payload_binary), 0)
@@ -85,7 +89,7 @@ CREATE TABLE outbox.messages (
     vacuum_truncate = off
 );
 
--- Beside the primary key, a row is in one of these at a time (two while retrying).
+-- Beside the primary key, a row is in at most two of these at a time.
 CREATE INDEX messages_pending ON outbox.messages (destination, lane, seq)
     WHERE status = 'pending';
 CREATE INDEX messages_scheduled ON outbox.messages (destination, deliver_at, seq)
@@ -96,6 +100,9 @@ CREATE INDEX messages_stuck ON outbox.messages (destination, status, lane, key, 
     WHERE status IN ('retrying', 'held', 'dead');
 CREATE INDEX messages_final ON outbox.messages (destination, coalesce(sent_at, closed_at, created_at))
     WHERE status IN ('sent', 'discarded', 'expired', 'unconfirmed');
+-- For operators alone, who look for a message by its key.
+CREATE INDEX messages_final_by_key ON outbox.messages (key, seq)
+    WHERE status IN ('sent', 'discarded', 'expired', 'unconfirmed') AND key IS NOT NULL;
 
 -- A relay locks a lane's row to work on its messages. Whatever makes an old
 -- message pending again raises the generation and notes the lowest such seq.
@@ -106,6 +113,26 @@ CREATE TABLE outbox.lanes (
     reopened_seq bigint NOT NULL DEFAULT 0,
     PRIMARY KEY (destination, lane)
 ) WITH (fillfactor = 20, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500);
+
+-- One row for each command of an operator, however many messages it changed.
+CREATE TABLE outbox.actions (
+    id          bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    at          timestamptz NOT NULL DEFAULT clock_timestamp(),
+    destination text COLLATE "C" NOT NULL,
+    action      text NOT NULL, -- retry, discard, replay, pause or resume
+    actor       text NOT NULL, -- the name that the operator gave
+    role        text NOT NULL DEFAULT session_user,
+    reason      text,
+    selection   jsonb,         -- the ids or the filter
+    messages    bigint NOT NULL DEFAULT 0
+);
+
+-- Relays claim nothing for a destination that has a row here.
+CREATE TABLE outbox.pauses (
+    destination text COLLATE "C" PRIMARY KEY,
+    since       timestamptz NOT NULL DEFAULT clock_timestamp(),
+    action_id   bigint
+);
 
 -- A crash or a failover empties an unlogged table, and can also turn the
 -- sequence back. A new token tells relays to forget what they knew of it.
