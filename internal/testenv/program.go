@@ -35,6 +35,9 @@ var (
 		name: "rabbitmq-server", dirs: append(homebrew("rabbitmq/sbin"), "/usr/lib/rabbitmq/bin"), inPrefix: "lib/rabbitmq/sbin",
 		apt: "rabbitmq-server", services: []string{"rabbitmq-server"}, brew: "rabbitmq",
 	}
+	pgbouncerProgram = program{
+		name: "pgbouncer", dirs: []string{"/usr/sbin"}, apt: "pgbouncer", services: []string{"pgbouncer"}, brew: "pgbouncer",
+	}
 	redisProgram = program{name: "redis-server", apt: "redis-server", services: []string{"redis-server"}, brew: "redis"}
 	javaProgram  = program{name: "java", dirs: homebrew("openjdk/bin"), apt: "default-jre-headless", brew: "openjdk"}
 	mavenProgram = program{name: "mvn", apt: "maven", brew: "maven"}
@@ -42,10 +45,11 @@ var (
 
 // needs lists each server's programs in the order to install them.
 var needs = map[string][]program{
-	"postgres": {pgrepProgram, initdbProgram},
-	"rabbitmq": {pgrepProgram, epmdProgram, rabbitmqProgram},
-	"kafka":    {pgrepProgram, javaProgram},
-	"redis":    {pgrepProgram, redisProgram},
+	"postgres":  {pgrepProgram, initdbProgram},
+	"pgbouncer": {pgrepProgram, pgbouncerProgram},
+	"rabbitmq":  {pgrepProgram, epmdProgram, rabbitmqProgram},
+	"kafka":     {pgrepProgram, javaProgram},
+	"redis":     {pgrepProgram, redisProgram},
 }
 
 func homebrew(dir string) []string {
