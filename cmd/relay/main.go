@@ -26,8 +26,7 @@ func main() {
 	root.AddCommand(operatorCommands()...)
 
 	if err := root.ExecuteContext(untilSignal()); err != nil {
-		fmt.Fprintln(os.Stderr, "relay:", err)
-		os.Exit(1)
+		os.Exit(explain(os.Stderr, err))
 	}
 }
 
