@@ -1,0 +1,181 @@
+package redis
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/gob"
+	"errors"
+	"fmt"
+	"iter"
+	"time"
+
+	goredis "github.com/redis/go-redis/v9"
+
+	"github.com/outboxrelay/outbox-relay/inbox"
+)
+
+const (
+	reasonFailed   = "failed"
+	reasonCrashed  = "crashed"
+	reasonNoID     = "no_id"
+	reasonCorrupt  = "corrupt"
+	reasonConflict = "conflict"
+	reasonTooOld   = "too_old"
+)
+
+var explanations = map[string]string{
+	reasonCrashed:  "the process ended each time that the handler ran this message",
+	reasonConflict: "the message's id came before with a different body",
+	reasonTooOld:   "the message is older than the done marks that are kept, and may have run before",
+}
+
+// refusal is why a message did not have its effect.
+type refusal struct {
+	reason string
+	err    error
+}
+
+func errorText(err error) string { return fmt.Sprintf("%.8000s", err.Error()) }
+
+// ErrNotParked means that no parked message has the given id.
+var ErrNotParked = errors.New("redis: no such parked message")
+
+// Parked is a message that was acknowledged to the broker but has had no effect.
+type Parked struct {
+	// ID is for Retry and Discard. It is not the message's id.
+	ID string
+	// Reason is failed, crashed, no_id, corrupt, conflict or too_old.
+	Reason   string
+	Error    string
+	Attempts int
+	ParkedAt time.Time
+	Message  inbox.Message
+}
+
+// record is stored as gob, which unlike JSON keeps keys and headers that are not UTF-8.
+type record struct {
+	Parked
+	Digest  string
+	HasBody bool // gob reads an empty body as nil, which is a tombstone
+}
+
+// parkedKey is one hash without a TTL.
+func (in *Inbox) parkedKey() string { return in.config.Prefix + "parked:" + in.config.Consumer }
+
+func (in *Inbox) park(ctx context.Context, c claim, r *refusal, attempts int) error {
+	m, id := c.message, rand.Text()
+	if r.reason != reasonNoID { // copies of a message share one entry
+		id = inbox.IdempotencyKey(m.ID, fmt.Sprintf("%x", sha256.Sum256(m.Body)))[:32]
+	}
+	var encoded bytes.Buffer
+	entry := record{Parked{id, r.reason, errorText(r.err), attempts, time.Now(), m}, c.digest, m.Body != nil}
+	if err := gob.NewEncoder(&encoded).Encode(entry); err != nil {
+		return err
+	}
+	err := in.persist(ctx, func() error {
+		_, err := within(context.WithoutCancel(ctx), callTimeout, func(ctx context.Context) (int64, error) {
+			return in.client.HSet(ctx, in.parkedKey(), id, encoded.Bytes()).Result()
+		})
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	in.metrics.Parked.Inc()
+	if r.reason == reasonConflict {
+		in.metrics.Conflicts.Inc()
+	}
+	in.log.Error("parked a message in Redis", "parked_id", id, "id", m.ID, "topic", m.Topic, "reason", r.reason, "error", entry.Error)
+	return nil
+}
+
+func decode(id, encoded string) (record, error) {
+	var r record
+	if err := gob.NewDecoder(bytes.NewBufferString(encoded)).Decode(&r); err != nil {
+		return record{Parked: Parked{ID: id}}, fmt.Errorf("redis: read parked message %q: %w", id, err)
+	}
+	if r.HasBody && r.Message.Body == nil {
+		r.Message.Body = []byte{}
+	}
+	return r, nil
+}
+
+// Parked lists the consumer's parked messages, in no order. One can appear
+// twice if others are parked or removed meanwhile.
+func (in *Inbox) Parked(ctx context.Context) iter.Seq2[Parked, error] {
+	return func(yield func(Parked, error) bool) {
+		scan := in.client.HScan(ctx, in.parkedKey(), 0, "", 16).Iterator()
+		for scan.Next(ctx) {
+			if id := scan.Val(); scan.Next(ctx) {
+				if r, err := decode(id, scan.Val()); !yield(r.Parked, err) {
+					return
+				}
+			}
+		}
+		if err := scan.Err(); err != nil {
+			yield(Parked{}, fmt.Errorf("redis: list parked messages: %w", err))
+		}
+	}
+}
+
+// load returns a parked message, and the claim that it runs under: one of its
+// own if it has no id, or if another body has taken its id.
+func (in *Inbox) load(ctx context.Context, id string) (record, claim, error) {
+	encoded, err := in.client.HGet(ctx, in.parkedKey(), id).Result()
+	if errors.Is(err, goredis.Nil) {
+		return record{}, claim{}, fmt.Errorf("%w: %q", ErrNotParked, id)
+	} else if err != nil {
+		return record{}, claim{}, err
+	}
+	r, err := decode(id, encoded)
+	c := claim{message: r.Message, digest: r.Digest, forced: true}
+	if r.Reason == reasonNoID || r.Reason == reasonConflict {
+		c.message.ID = "parked-" + id
+	}
+	return r, c, err
+}
+
+// Retry runs the handler once, in this process, on a parked message, without
+// checking its age or its body again. It removes the message if it has then had
+// its effect, and otherwise says why not. It waits for a rival and for Redis
+// until ctx ends.
+func (in *Inbox) Retry(ctx context.Context, id string) error {
+	r, c, err := in.load(ctx, id)
+	if err != nil {
+		return err
+	}
+	refused, err := in.attempt(ctx, c)
+	switch {
+	case err != nil:
+		return err
+	case refused == nil:
+		return in.client.HDel(ctx, in.parkedKey(), id).Err()
+	case refused.reason == reasonConflict: // since it was parked; the next Retry runs it all the same
+		err = in.park(ctx, c, refused, r.Attempts)
+	}
+	return errors.Join(fmt.Errorf("redis: the message stays parked: %w", refused.err), err)
+}
+
+// Discard removes a parked message for good, and marks it done so that a later
+// copy does not run. A corrupt message gets no mark, because a sound copy may
+// follow, and neither does the id of a conflict. It waits for a handler that is
+// running the message.
+func (in *Inbox) Discard(ctx context.Context, id string) error {
+	r, c, err := in.load(ctx, id)
+	if err != nil {
+		return err
+	}
+	if r.Reason != reasonCorrupt {
+		_, leave, err := in.acquire(ctx, &c)
+		if err != nil {
+			return err
+		}
+		defer leave()
+		if err := in.settle(ctx, "finish", c); err != nil {
+			return err
+		}
+	}
+	return in.client.HDel(ctx, in.parkedKey(), id).Err()
+}
