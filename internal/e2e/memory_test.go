@@ -3,10 +3,6 @@ package e2e
 import (
 	"bytes"
 	"fmt"
-	"os"
-	"regexp"
-	"runtime"
-	"strconv"
 	"testing"
 
 	"github.com/google/uuid"
@@ -14,50 +10,42 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/outboxrelay/outbox-relay/internal/audit"
+	"github.com/outboxrelay/outbox-relay/internal/e2e/rig"
 )
 
 func TestABacklogOfLargeRowsFitsInLittleMemory(t *testing.T) {
-	onEachBroker(t, func(t *testing.T, r *rig) {
+	rig.OnEachBroker(t, func(t *testing.T, r *rig.Rig) {
 		// Kafka stores these bodies compressed. RabbitMQ would write gigabytes, so it
 		// gets just more than the limit.
-		n := map[string]int{kafka: 2000, rabbitMQ: 300}[r.kind]
-		r.commitMebibytes(n)
-		r.commit(row{key: "k0", binary: make([]byte, 6*mib)}, row{key: "k0"}) // a batch holds 4 MiB
-		relay := r.start("RELAY_KAFKA_MAX_MESSAGE_BYTES=8MiB")
-		assert.Equal(t, n+2, r.audit(0).Arrived)
+		n := map[string]int{rig.Kafka: 2000, rig.RabbitMQ: 300}[r.Kind]
+		commitMebibytes(r, n)
+		r.Commit(rig.Row{Key: "k0", Binary: make([]byte, 6*rig.MiB)}, rig.Row{Key: "k0"}) // a batch holds 4 MiB
+		relay := r.Start("RELAY_KAFKA_MAX_MESSAGE_BYTES=8MiB")
+		assert.Equal(t, n+2, r.Audit(0).Arrived)
 
-		if runtime.GOOS != "linux" {
-			t.Log("peak memory is checked only on Linux")
-			return
-		}
-		status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", relay.Pid()))
-		require.NoError(t, err)
-		peak := regexp.MustCompile(`VmHWM:\s*(\d+) kB`).FindSubmatch(status)
-		require.NotNil(t, peak)
-		peakKiB, err := strconv.Atoi(string(peak[1]))
-		require.NoError(t, err)
-		t.Logf("peak memory: %d MiB", peakKiB/kib)
-		assert.Less(t, peakKiB*kib, 256*mib)
+		peak := relay.PeakMemory()
+		t.Logf("peak memory: %d MiB", peak/rig.MiB)
+		assert.Less(t, peak, 256*rig.MiB)
 	})
 }
 
 // commitMebibytes has Postgres build the bodies, each a shared filler and the row's id.
-func (r *rig) commitMebibytes(n int) {
-	ctx, w := r.t.Context(), r.begin()
-	body := bytes.Repeat([]byte("0123456789abcdef"), mib/16)
-	filler := body[:mib-len(uuid.NewString())]
+func commitMebibytes(r *rig.Rig, n int) {
+	ctx, w := r.T.Context(), r.Begin()
+	body := bytes.Repeat([]byte("0123456789abcdef"), rig.MiB/16)
+	filler := body[:rig.MiB-len(uuid.NewString())]
 	var ids, keys []string
 	for i := range n {
 		ids, keys = append(ids, uuid.NewString()), append(keys, fmt.Sprint("k", i%100))
 		copy(body[len(filler):], ids[i])
-		w.log.Add(ids[i], keys[i], body)
+		w.Log.Add(ids[i], keys[i], body)
 	}
 	_, err := w.Exec(ctx, `SELECT set_config(name, 'lz4', true) FROM pg_settings
 		WHERE name = 'default_toast_compression' AND 'lz4' = ANY (enumvals)`)
-	require.NoError(r.t, err)
-	_, err = w.Exec(ctx, `INSERT INTO outbox.messages (id, topic, key, payload_binary)
+	require.NoError(r.T, err)
+	_, err = w.Exec(ctx, `INSERT INTO outbox.Messages (id, topic, key, payload_binary)
 		SELECT id::uuid, $1, key, $2::bytea || convert_to(id, 'UTF8') FROM unnest($3::text[], $4::text[]) u (id, key)`,
-		r.topic, filler, ids, keys)
-	require.NoError(r.t, err)
-	require.NoError(r.t, w.end(ctx, audit.Committed))
+		r.Topic, filler, ids, keys)
+	require.NoError(r.T, err)
+	require.NoError(r.T, w.End(ctx, audit.Committed))
 }

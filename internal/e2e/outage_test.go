@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/outboxrelay/outbox-relay/internal/e2e/rig"
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
 )
 
@@ -18,26 +19,26 @@ import (
 var fewAttempts = []string{"RELAY_MAX_ATTEMPTS=3", "RELAY_RETRY_MIN=20ms", "RELAY_RETRY_MAX=40ms", "RELAY_CLAIM_TIMEOUT=4s"}
 
 // sitOutOutage commits rows that cannot be sent now, and lets many retry schedules pass.
-func (r *rig) sitOutOutage(relay *relay) {
-	r.t.Helper()
-	r.commit(spread(100, "k", 10)...)
-	relay.awaitUnready("broker")
-	relay.awaitMetric(0, "outbox_relay_sink_up")
+func sitOutOutage(r *rig.Rig, relay *rig.Relay) {
+	r.T.Helper()
+	r.Commit(rig.Spread(100, "k", 10)...)
+	relay.AwaitUnready("broker")
+	relay.AwaitMetric(0, "outbox_relay_sink_up")
 	time.Sleep(time.Second)
-	assert.Equal(r.t, 100, r.count(`status <> 'sent'`))
-	assert.Zero(r.t, r.count(`attempts > 0`))
-	assert.True(r.t, relay.ok("/healthz"), "a restart would not help")
-	await(r.t, "the backlog to age", func() bool { return relay.metric("outbox_relay_oldest_pending_seconds") >= 1 })
+	assert.Equal(r.T, 100, r.Count(`status <> 'sent'`))
+	assert.Zero(r.T, r.Count(`attempts > 0`))
+	assert.True(r.T, relay.OK("/healthz"), "a restart would not help")
+	rig.Await(r.T, "the backlog to age", func() bool { return relay.Metric("outbox_relay_oldest_pending_seconds") >= 1 })
 }
 
 // Restarting a broker is slow, so one outage serves relays that were running
 // before it and relays that start during it.
 func TestRelaysWaitOutAnOutageAndChargeNothing(t *testing.T) {
-	var running, starting []*rig
-	for kind := range brokers {
-		running, starting = append(running, newRig(t, kind)), append(starting, newRig(t, kind))
+	var running, starting []*rig.Rig
+	for _, kind := range rig.Kinds {
+		running, starting = append(running, rig.New(t, kind)), append(starting, rig.New(t, kind))
 	}
-	postgres, rabbitServer, kafkaServer := testenv.SharedPostgres(t), started(t, startRabbitMQ), started(t, startKafka)
+	postgres, rabbitServer, kafkaServer := testenv.SharedPostgres(t), rig.SharedRabbitMQ(t), rig.SharedKafka(t)
 	startAll := func() error {
 		var servers errgroup.Group
 		for _, start := range []func(context.Context) error{postgres.Start, rabbitServer.Start, kafkaServer.Start} {
@@ -48,49 +49,49 @@ func TestRelaysWaitOutAnOutageAndChargeNothing(t *testing.T) {
 	t.Cleanup(func() { assert.NoError(t, startAll()) })
 
 	for _, r := range running {
-		r.start(fewAttempts...)
-		r.commit(spread(20, "k", 10)...)
-		r.awaitRows(20, `status = 'sent'`)
+		r.Start(fewAttempts...)
+		r.Commit(rig.Spread(20, "k", 10)...)
+		r.AwaitRows(20, `status = 'sent'`)
 	}
 	var stops errgroup.Group
 	stops.Go(rabbitServer.Stop)
 	stops.Go(kafkaServer.Stop)
 	require.NoError(t, stops.Wait())
 	for _, r := range running {
-		r.sitOutOutage(r.relays[0])
+		sitOutOutage(r, r.Relays[0])
 	}
 
-	var starts []func() *relay
+	var starts []func() *rig.Relay
 	for _, r := range starting {
-		r.commit(spread(100, "k", 10)...)
-		starts = append(starts, r.prepare(fewAttempts...))
+		r.Commit(rig.Spread(100, "k", 10)...)
+		starts = append(starts, r.Prepare(fewAttempts...))
 	}
 	require.NoError(t, postgres.Stop())
 	for _, start := range starts {
 		relay := start()
-		relay.awaitUnready("database: .*connect")
-		assert.True(t, relay.ok("/healthz"))
-		assert.Zero(t, relay.metric("outbox_relay_database_up"))
+		relay.AwaitUnready("database: .*connect")
+		assert.True(t, relay.OK("/healthz"))
+		assert.Zero(t, relay.Metric("outbox_relay_database_up"))
 	}
 	require.NoError(t, postgres.Start(t.Context()))
 	for _, r := range starting {
-		r.relays[0].awaitMetric(1, "outbox_relay_database_up")
-		r.relays[0].awaitUnready("broker")
+		r.Relays[0].AwaitMetric(1, "outbox_relay_database_up")
+		r.Relays[0].AwaitUnready("broker")
 	}
 
 	require.NoError(t, startAll())
 	for _, r := range append(running, starting...) {
-		r.db.Reset()
-		r.awaitRows(0, `status NOT IN ('sent', 'dead', 'held')`)
-		require.Zero(t, r.count(`attempts > 0`), r.kind)
-		r.audit(0)
-		r.relays[0].awaitReady()
+		r.DB.Reset()
+		r.AwaitRows(0, `status NOT IN ('sent', 'dead', 'held')`)
+		require.Zero(t, r.Count(`attempts > 0`), r.Kind)
+		r.Audit(0)
+		r.Relays[0].AwaitReady()
 	}
 }
 
 func TestARevokedRabbitMQLoginChargesNothing(t *testing.T) {
 	t.Parallel()
-	r, server, user := newRig(t, rabbitMQ), started(t, startRabbitMQ), rand.Text()
+	r, server, user := rig.New(t, rig.RabbitMQ), rig.SharedRabbitMQ(t), rand.Text()
 	api := func(method, path, body string) {
 		_, err := server.API(t.Context(), method, path, body)
 		require.NoError(t, err)
@@ -101,15 +102,15 @@ func TestARevokedRabbitMQLoginChargesNothing(t *testing.T) {
 	}
 	grant()
 	proxy := testenv.NewProxy(t, server.Addr())
-	relay := r.start(append([]string{"RELAY_RABBITMQ_URL=amqp://" + user + ":secret@" + proxy.Addr() + "/"}, fewAttempts...)...)
-	r.commit(spread(20, "k", 10)...)
-	r.audit(0)
+	relay := r.Start(append([]string{"RELAY_RABBITMQ_URL=amqp://" + user + ":secret@" + proxy.Addr() + "/"}, fewAttempts...)...)
+	r.Commit(rig.Spread(20, "k", 10)...)
+	r.Audit(0)
 
 	api(http.MethodDelete, "users/"+user, "")
 	proxy.Cut() // the broker would close them too, but in its own time
-	r.sitOutOutage(relay)
+	sitOutOutage(r, relay)
 
 	grant()
-	r.audit(0)
-	assert.Zero(t, r.count(`attempts > 0`))
+	r.Audit(0)
+	assert.Zero(t, r.Count(`attempts > 0`))
 }

@@ -17,93 +17,63 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/outboxrelay/outbox-relay/internal/audit"
+	"github.com/outboxrelay/outbox-relay/internal/e2e/rig"
 )
 
-// keepBacklog makes sure that relays have work for some time.
-func (r *rig) keepBacklog() {
-	r.t.Helper()
-	if r.count(`status = 'pending'`) < 1000 {
-		r.commit(spread(1500, "backlog", 150)...)
-	}
-}
-
-// holdsClaim reports whether the relay has lanes locked.
-func (r *rig) holdsClaim(p *relay) bool {
-	r.t.Helper()
-	return value[bool](r, `SELECT EXISTS (SELECT FROM outbox.lanes l JOIN pg_stat_activity a ON a.backend_xid = l.xmax
-		WHERE a.usename = $1 AND a.state = 'idle in transaction')`, p.name)
-}
-
-// suspendMidBatch stops the relay's process at a moment when it holds a claim,
-// so that the next signal is sure to find work in flight.
-func (r *rig) suspendMidBatch(p *relay) {
-	r.t.Helper()
-	await(r.t, "the relay to hold a claim", func() bool {
-		p.requireRunning()
-		r.keepBacklog()
-		require.NoError(r.t, syscall.Kill(p.Pid(), syscall.SIGSTOP))
-		if r.holdsClaim(p) {
-			return true
-		}
-		require.NoError(r.t, syscall.Kill(p.Pid(), syscall.SIGCONT))
-		return false
-	})
-}
-
 func TestSIGTERMUnderLoadLeavesNoDuplicates(t *testing.T) {
-	onEachBroker(t, func(t *testing.T, r *rig) {
+	rig.OnEachBroker(t, func(t *testing.T, r *rig.Rig) {
 		settings := []string{"RELAY_BATCH_SIZE=50", "RELAY_SHUTDOWN_TIMEOUT=2m", "RELAY_CLAIM_TIMEOUT=5m"}
 		for range 3 {
-			r.keepBacklog()
-			before := r.count(`status = 'sent'`)
-			relay := r.start(settings...)
-			await(t, "the stream to begin", func() bool { return r.count(`status = 'sent'`) > before })
-			r.suspendMidBatch(relay)
+			r.KeepBacklog()
+			before := r.Count(`status = 'sent'`)
+			relay := r.Start(settings...)
+			rig.Await(t, "the stream to begin", func() bool { return r.Count(`status = 'sent'`) > before })
+			r.SuspendMidBatch(relay)
 			require.NoError(t, syscall.Kill(relay.Pid(), syscall.SIGTERM))
 			require.NoError(t, syscall.Kill(relay.Pid(), syscall.SIGCONT))
-			relay.awaitCleanExit()
+			relay.AwaitCleanExit()
 
-			require.Positive(t, r.count(`status = 'pending'`), "the signal must come mid-stream")
-			r.messages()
-			require.Len(t, r.arrivals, r.count(`status = 'sent'`), "all that was published is marked")
+			require.Positive(t, r.Count(`status = 'pending'`), "the signal must come mid-stream")
+			r.Messages()
+			require.Len(t, r.Arrivals, r.Count(`status = 'sent'`), "all that was published is marked")
 		}
-		r.start(settings...)
-		assert.Zero(t, r.audit(0).Duplicates)
+		r.Start(settings...)
+		assert.Zero(t, r.Audit(0).Duplicates)
 	})
 }
 
 func TestSIGTERMWhileTheBrokerIsBlockedEndsTheRelay(t *testing.T) {
 	setWatermark := func(fraction string) func() error {
 		return func() error {
-			_, err := started(t, startRabbitMQ).Ctl(context.Background(), "set_vm_memory_high_watermark", fraction)
+			_, err := rig.SharedRabbitMQ(t).Ctl(context.Background(), "set_vm_memory_high_watermark", fraction)
 			return err
 		}
 	}
 	for kind, fault := range map[string]struct{ block, unblock func() error }{
-		rabbitMQ: {setWatermark("0"), setWatermark("0.6")},
-		kafka:    {started(t, startKafka).Freeze, started(t, startKafka).Thaw},
+		rig.RabbitMQ: {setWatermark("0"), setWatermark("0.6")},
+		rig.Kafka:    {rig.SharedKafka(t).Freeze, rig.SharedKafka(t).Thaw},
 	} {
 		t.Run(kind, func(t *testing.T) {
-			r := newRig(t, kind)
+			r := rig.New(t, kind)
 			// Only the grace period can end a publish before the test gives up.
-			relay := r.start("RELAY_SHUTDOWN_TIMEOUT=1s", "RELAY_CLAIM_TIMEOUT=1h")
-			r.commit(spread(10, "k", 10)...)
-			r.audit(0)
+			relay := r.Start("RELAY_SHUTDOWN_TIMEOUT=1s", "RELAY_CLAIM_TIMEOUT=1h")
+			r.Commit(rig.Spread(10, "k", 10)...)
+			r.Audit(0)
 
 			unblock := sync.OnceValue(fault.unblock)
 			t.Cleanup(func() { assert.NoError(t, unblock()) })
 			require.NoError(t, fault.block())
-			r.commit(spread(200, "k", 10)...)
-			await(t, "the relay to run into the block", func() bool { return r.holdsClaim(relay) || !relay.ok("/readyz") })
-			t.Logf("a batch is in flight: %t", r.holdsClaim(relay))
+			r.Commit(rig.Spread(200, "k", 10)...)
+			rig.Await(t, "the relay to run into the block", func() bool { return r.HoldsClaim(relay) || !relay.OK("/readyz") })
+			t.Logf("a batch is in flight: %t", r.HoldsClaim(relay))
 			require.NoError(t, syscall.Kill(relay.Pid(), syscall.SIGTERM))
-			relay.awaitCleanExit()
-			require.Positive(t, r.count(`status <> 'sent'`), "the broker must have been blocked")
-			assert.Zero(t, r.count(`attempts > 0`))
+			relay.AwaitCleanExit()
+			require.Positive(t, r.Count(`status <> 'sent'`), "the broker must have been blocked")
+			assert.Zero(t, r.Count(`attempts > 0`))
 
 			require.NoError(t, unblock())
-			r.start()
-			r.audit(0)
+			r.Start()
+			r.Audit(0)
 		})
 	}
 }
@@ -115,7 +85,7 @@ func TestRelaysKilledAtRandomLoseAndReorderNothing(t *testing.T) {
 		seed, err = strconv.ParseUint(text, 10, 64)
 		require.NoError(t, err, "TEST_SEED")
 	}
-	onEachBroker(t, func(t *testing.T, r *rig) {
+	rig.OnEachBroker(t, func(t *testing.T, r *rig.Rig) {
 		const writers, kills = 3, 12
 		t.Logf("TEST_SEED=%d", seed)
 		var stop atomic.Bool
@@ -123,54 +93,54 @@ func TestRelaysKilledAtRandomLoseAndReorderNothing(t *testing.T) {
 		t.Cleanup(func() { stop.Store(true); _ = writing.Wait() })
 		for n := range uint64(writers) {
 			keyPrefix := fmt.Sprintf("writer%d-", n)
-			r.commit(spread(1000, keyPrefix, keysPerWriter)...)
-			writing.Go(func() error { return r.writeLive(&stop, keyPrefix, rand.New(rand.NewPCG(seed, n))) })
+			r.Commit(rig.Spread(1000, keyPrefix, keysPerWriter)...)
+			writing.Go(func() error { return writeLive(r, &stop, keyPrefix, rand.New(rand.NewPCG(seed, n))) })
 		}
 
 		random := rand.New(rand.NewPCG(seed, writers))
-		start := func() *relay { return r.start("RELAY_BATCH_SIZE=100", "RELAY_WORKERS=2") }
-		relays := []*relay{start(), start(), start()}
+		start := func() *rig.Relay { return r.Start("RELAY_BATCH_SIZE=100", "RELAY_WORKERS=2") }
+		relays := []*rig.Relay{start(), start(), start()}
 		// A duplicate proves that a kill fell between a publish and its mark.
 		killed := 0
-		for ; killed < kills || len(r.arrivals) == r.distinctArrivals(); killed++ {
+		for ; killed < kills || len(r.Arrivals) == distinctArrivals(r); killed++ {
 			require.Less(t, killed, 10*kills, "no kill interrupted a publish")
 			time.Sleep(time.Duration(random.IntN(200)) * time.Millisecond)
 			victim := random.IntN(len(relays))
-			r.suspendMidBatch(relays[victim])
+			r.SuspendMidBatch(relays[victim])
 			require.NoError(t, syscall.Kill(relays[victim].Pid(), syscall.SIGKILL))
 			relays[victim] = start()
 			if killed >= kills-1 {
-				r.messages()
+				r.Messages()
 			}
 		}
 		stop.Store(true)
 		require.NoError(t, writing.Wait())
 
-		verdict := r.audit(0)
+		verdict := r.Audit(0)
 		t.Logf("%d kills: %s", killed, verdict)
 		assert.Positive(t, verdict.RolledBack)
-		assert.Zero(t, r.count(`attempts > 0`))
+		assert.Zero(t, r.Count(`attempts > 0`))
 	})
 }
 
-func (r *rig) distinctArrivals() int { return audit.Judge(&r.log, r.arrivals, nil).Arrived }
+func distinctArrivals(r *rig.Rig) int { return audit.Judge(&r.Log, r.Arrivals, nil).Arrived }
 
 const keysPerWriter = 20
 
 // writeLive writes keys that are its own. It keeps transactions open for a
 // while, so that they commit out of turn, and rolls every fifth back.
-func (r *rig) writeLive(stop *atomic.Bool, keyPrefix string, random *rand.Rand) error {
+func writeLive(r *rig.Rig, stop *atomic.Bool, keyPrefix string, random *rand.Rand) error {
 	ctx := context.Background()
 	for n := 0; !stop.Load(); n++ {
-		rows := spread(1+random.IntN(5), "", 1)
+		rows := rig.Spread(1+random.IntN(5), "", 1)
 		for i := range rows {
-			rows[i].key = fmt.Sprint(keyPrefix, random.IntN(keysPerWriter))
+			rows[i].Key = fmt.Sprint(keyPrefix, random.IntN(keysPerWriter))
 		}
-		w, err := r.tryBegin(ctx)
+		w, err := r.TryBegin(ctx)
 		if err != nil {
 			return err
 		}
-		if _, err := w.insert(ctx, rows...); err != nil {
+		if _, err := w.Insert(ctx, rows...); err != nil {
 			_ = w.Rollback(ctx)
 			return err
 		}
@@ -179,7 +149,7 @@ func (r *rig) writeLive(stop *atomic.Bool, keyPrefix string, random *rand.Rand) 
 		if n%5 == 0 {
 			fate = audit.RolledBack
 		}
-		if err := w.end(ctx, fate); err != nil {
+		if err := w.End(ctx, fate); err != nil {
 			return err
 		}
 	}

@@ -11,32 +11,34 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/outboxrelay/outbox-relay/internal/e2e/rig"
 )
 
 func TestWireFormat(t *testing.T) {
-	onEachBroker(t, func(t *testing.T, r *rig) {
+	rig.OnEachBroker(t, func(t *testing.T, r *rig.Rig) {
 		const traceparent = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 		due := time.Now().Add(-time.Second).Truncate(time.Microsecond)
-		rows := []row{{
-			key: "kunde-ü", kind: "order.created", contentType: "application/json", text: new(`{"total": 1}`),
-			headers: map[string]any{
+		rows := []rig.Row{{
+			Key: "kunde-ü", Type: "order.created", ContentType: "application/json", Text: new(`{"total": 1}`),
+			Headers: map[string]any{
 				"traceparent": traceparent, "count": 3, "urgent": true, "tags": []string{"a"}, "absent": nil,
 				"id": "forwarded", "outbox-seq": "forwarded", "outbox-key": "forwarded", "outbox-replay": "forwarded",
 			},
-		}, {text: new("bare")}, {text: new("scheduled"), deliverAt: due}}
-		ids := r.commit(rows...)
-		r.start("TZ=Asia/Tokyo")
-		r.awaitRows(len(rows), `status = 'sent'`)
-		got := r.messages()
+		}, {Text: new("bare")}, {Text: new("scheduled"), DeliverAt: due}}
+		ids := r.Commit(rows...)
+		r.Start("TZ=Asia/Tokyo")
+		r.AwaitRows(len(rows), `status = 'sent'`)
+		got := r.Messages()
 		require.Len(t, got, len(rows))
 
 		for i, id := range ids {
 			m := got[id]
 			want := map[string]string{
-				"outbox-seq":    value[string](r, `SELECT seq::text FROM outbox.messages WHERE id = $1`, id),
-				"outbox-sha256": fmt.Sprintf("%x", sha256.Sum256(rows[i].body())),
+				"outbox-seq":    rig.Value[string](r, `SELECT seq::text FROM outbox.Messages WHERE id = $1`, id),
+				"outbox-sha256": fmt.Sprintf("%x", sha256.Sum256(rows[i].Body())),
 			}
-			if r.kind == kafka {
+			if r.Kind == rig.Kafka {
 				want["id"] = id
 				assert.Len(t, m.Raw.(*kgo.Record).Headers, len(m.Headers), "a header is repeated")
 				assert.GreaterOrEqual(t, m.Raw.(*kgo.Record).ProducerID, int64(0), "the producer is idempotent")
@@ -44,23 +46,23 @@ func TestWireFormat(t *testing.T) {
 				assert.Equal(t, amqp.Persistent, m.Raw.(amqp.Delivery).DeliveryMode)
 				assert.Equal(t, "outbox", m.Raw.(amqp.Delivery).Exchange)
 			}
-			if rows[i].key == "" {
+			if rows[i].Key == "" {
 				assert.Nil(t, m.Key)
 			} else {
 				maps.Copy(want, map[string]string{"traceparent": traceparent, "count": "3", "urgent": "true", "tags": `["a"]`})
 				maps.Copy(want, map[string]map[string]string{
-					rabbitMQ: {"outbox-key": "kunde-ü"},
-					kafka:    {"type": "order.created", "content-type": "application/json"},
-				}[r.kind])
+					rig.RabbitMQ: {"outbox-key": "kunde-ü"},
+					rig.Kafka:    {"type": "order.created", "content-type": "application/json"},
+				}[r.Kind])
 			}
-			takeTime(t, m.Headers, "outbox-created-at", value[time.Time](r, `SELECT created_at FROM outbox.messages WHERE id = $1`, id))
-			if !rows[i].deliverAt.IsZero() {
+			takeTime(t, m.Headers, "outbox-created-at", rig.Value[time.Time](r, `SELECT created_at FROM outbox.Messages WHERE id = $1`, id))
+			if !rows[i].DeliverAt.IsZero() {
 				takeTime(t, m.Headers, "outbox-due-at", due)
 			}
 			assert.Equal(t, want, m.Headers)
-			assert.Equal(t, []string{r.topic, rows[i].kind, rows[i].contentType}, []string{m.Topic, m.Type, m.ContentType})
+			assert.Equal(t, []string{r.Topic, rows[i].Type, rows[i].ContentType}, []string{m.Topic, m.Type, m.ContentType})
 		}
-		r.audit(0)
+		r.Audit(0)
 	})
 }
 
@@ -74,29 +76,29 @@ func takeTime(t *testing.T, headers map[string]string, name string, want time.Ti
 }
 
 func TestBytesOutEqualBytesIn(t *testing.T) {
-	onEachBroker(t, func(t *testing.T, r *rig) {
-		rows := []row{
-			{text: new(`{"b": 1,  "a":2, "b":3}`)},
-			{text: new(`{"zero":"\u0000"}`)},
-			{text: new(`C:\new\\table \x41 \101 "\"`)},
-			{text: new(`{"n":12345678901234567890,"f":1.10}`)},
-			{text: new("\ufeffé e\u0301 🧾\r\n\t ")},
-			{binary: []byte("\xff\xfe\x00\xc3\x28\\x00")},
-			{text: new("")},
-			{binary: []byte{}},
-			{key: "tombstone"},
+	rig.OnEachBroker(t, func(t *testing.T, r *rig.Rig) {
+		rows := []rig.Row{
+			{Text: new(`{"b": 1,  "a":2, "b":3}`)},
+			{Text: new(`{"zero":"\u0000"}`)},
+			{Text: new(`C:\new\\table \x41 \101 "\"`)},
+			{Text: new(`{"n":12345678901234567890,"f":1.10}`)},
+			{Text: new("\ufeffé e\u0301 🧾\r\n\t ")},
+			{Binary: []byte("\xff\xfe\x00\xc3\x28\\x00")},
+			{Text: new("")},
+			{Binary: []byte{}},
+			{Key: "tombstone"},
 		}
-		ids := r.commit(rows...)
-		require.Equal(t, 1, r.count(`payload IS NULL AND payload_binary IS NULL`))
-		r.start()
-		r.awaitRows(len(rows), `status = 'sent'`)
-		got := r.messages()
+		ids := r.Commit(rows...)
+		require.Equal(t, 1, r.Count(`payload IS NULL AND payload_binary IS NULL`))
+		r.Start()
+		r.AwaitRows(len(rows), `status = 'sent'`)
+		got := r.Messages()
 		for i, id := range ids {
-			assert.Equal(t, string(rows[i].body()), string(got[id].Body))
-			if r.kind == kafka {
-				assert.Equal(t, rows[i].key == "tombstone", got[id].Body == nil, "only NULL is a tombstone, but see row %d", i)
+			assert.Equal(t, string(rows[i].Body()), string(got[id].Body))
+			if r.Kind == rig.Kafka {
+				assert.Equal(t, rows[i].Key == "tombstone", got[id].Body == nil, "only NULL is a tombstone, but see row %d", i)
 			}
 		}
-		r.audit(0)
+		r.Audit(0)
 	})
 }
