@@ -3,6 +3,8 @@ package relay
 import (
 	"context"
 	"errors"
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -142,7 +144,7 @@ func (r *Relay) sweeper() func(context.Context) (time.Duration, error) {
 
 func (r *Relay) findBelowFloors(ctx context.Context, reopen map[int][]rules.Release) error {
 	floors := r.floors.Load()
-	survey, err := r.store.Survey(ctx, store.ZeroFloors(), false)
+	survey, err := r.store.Survey(ctx, store.Look{Floors: store.ZeroFloors()})
 	if err != nil {
 		return err
 	}
@@ -156,9 +158,9 @@ func (r *Relay) findBelowFloors(ctx context.Context, reopen map[int][]rules.Rele
 
 func (r *Relay) reopen(ctx context.Context, lanes map[int][]rules.Release) error {
 	var failures []error
-	for lane, releases := range lanes {
+	for _, lane := range slices.Sorted(maps.Keys(lanes)) {
 		limited, cancel := context.WithTimeout(ctx, laneWait)
-		failures = append(failures, r.store.Reopen(limited, lane, releases))
+		failures = append(failures, r.store.Reopen(limited, lane, lanes[lane]))
 		cancel()
 		r.wake.raise()
 	}

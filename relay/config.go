@@ -50,7 +50,12 @@ type Config struct {
 	BatchSize int
 	// BatchBytes bounds a batch in bytes (4 MiB). A larger row goes alone.
 	BatchBytes int64
+	// RateLimit is the most messages that this relay publishes in a second (no limit).
+	RateLimit int
 
+	// AtMostOnce marks each row unconfirmed before its publish and never sends
+	// it again, so a failure loses it. The destination "default" refuses it.
+	AtMostOnce bool
 	// MaxAttempts is how many refusals make a message dead (20).
 	MaxAttempts int
 	// RetryMin (1s) and RetryMax (5m) bound the doubling wait after a refusal.
@@ -107,6 +112,8 @@ func (c Config) validate() error {
 	need(c.Workers > 0 && c.Workers <= 32, "Workers", "from 1 to 32")
 	need(c.BatchSize > 0 && c.BatchSize <= 100_000, "BatchSize", "from 1 to 100,000")
 	need(c.BatchBytes > 0, "BatchBytes", "positive")
+	need(c.RateLimit >= 0, "RateLimit", "positive, or zero for no limit")
+	need(!c.AtMostOnce || c.Destination != "default", "Destination", `other than "default" with AtMostOnce, which can lose messages`)
 	need(c.MaxAttempts > 0, "MaxAttempts", "positive")
 	need(c.RetryMin > 0, "RetryMin", "positive")
 	need(c.RetryMax >= c.RetryMin, "RetryMax", "at least RetryMin")

@@ -46,11 +46,13 @@ type dispatcher struct {
 	life     lifetimes
 	floor    floors
 	lanes    lanes
+	pace     pace
 	unmarked [store.Lanes]unmarked
 	running  int
 	done     chan *pass
 
 	prepared    bool
+	paused      bool
 	surveyLimit time.Duration
 	failures    int
 	batchBytes  int64
@@ -67,6 +69,7 @@ func newDispatcher(r *Relay, life lifetimes) *dispatcher {
 	return &dispatcher{
 		Relay: r, life: life, floor: newFloors(), done: make(chan *pass, r.config.Workers),
 		surveyLimit: shortestSurvey, batchBytes: r.config.BatchBytes, sawWork: time.Now(),
+		pace: pace{perSecond: r.config.RateLimit},
 	}
 }
 
@@ -90,6 +93,7 @@ func (d *dispatcher) run(connected func()) error {
 		d.health.report(partDatabase, err)
 		if err == nil {
 			connected()
+			d.notePause(survey.Paused)
 			err = d.checkSink()
 		}
 		if err != nil {
@@ -107,7 +111,7 @@ func (d *dispatcher) wait() bool {
 	for d.life.accepting.Err() == nil {
 		var due <-chan time.Time
 		if d.running < d.config.Workers {
-			left := max(time.Until(d.next), time.Until(d.notBefore))
+			left := max(time.Until(d.next), time.Until(d.notBefore), d.pace.wait())
 			if left <= 0 && len(d.done) == 0 {
 				return true
 			}
@@ -150,7 +154,7 @@ func (d *dispatcher) surveyFromValidFloors(ctx context.Context) (*store.Survey, 
 			}
 		}
 		withWriters := d.floor.epoch == "" || (d.floor.lagging() && time.Since(d.sawWriter) >= writersInterval)
-		survey, err := d.store.Survey(ctx, d.floor.lanes, withWriters)
+		survey, err := d.store.Survey(ctx, store.Look{Floors: d.floor.lanes, Passed: d.floor.passedIDs(), Writers: withWriters})
 		if errors.Is(err, store.ErrUnprepared) && d.prepared {
 			// New lanes start again at generation 0, which old floors might match.
 			d.prepared, d.floor = false, newFloors()
@@ -169,10 +173,35 @@ func (d *dispatcher) surveyFromValidFloors(ctx context.Context) (*store.Survey, 
 		valid := d.floor.update(survey, withWriters)
 		d.floors.Store(new(d.floor.lanes))
 		if valid {
-			return survey, nil
+			return survey, d.passSlowWriters(ctx)
 		}
-		d.log.Info("the database restarted or its sequence went back; scanning from the start")
+		if d.floor.epoch == "" {
+			d.log.Info("the database restarted or its sequence went back; scanning from the start")
+		}
 	}
+}
+
+func (d *dispatcher) passSlowWriters(ctx context.Context) error {
+	writers := d.floor.slowWriters()
+	if len(writers) == 0 {
+		return nil
+	}
+	ids, err := d.store.Transactions(ctx, writers)
+	if err == nil {
+		d.floor.pass(ids)
+	}
+	return err
+}
+
+func (d *dispatcher) notePause(paused bool) {
+	switch {
+	case paused && !d.paused:
+		d.log.Warn("paused by an operator; `relay resume` ends that")
+	case d.paused && !paused:
+		d.log.Info("resumed")
+	}
+	d.paused = paused
+	metrics.Set(d.metrics.Paused, paused)
 }
 
 func (d *dispatcher) checkSink() error {
@@ -196,14 +225,16 @@ func (d *dispatcher) dispatch(survey *store.Survey) {
 	}
 	// Groups are as large as they can be while all lanes fit in flight at once.
 	groupSize := (store.Lanes + d.config.Workers - 1) / d.config.Workers
-	for d.running < d.config.Workers {
+	for d.running < d.config.Workers && d.pace.wait() == 0 {
 		group := d.lanes.take(wanted, groupSize)
 		if group == nil {
 			return
 		}
 		p := &pass{Relay: d.Relay, life: d.life, group: group, unmarked: &d.unmarked, request: store.Request{
-			Epoch: d.floor.epoch, NoRetries: d.lanes.noRetries(survey), Rows: d.config.BatchSize, Bytes: d.batchBytes,
+			Epoch: d.floor.epoch, Passed: d.floor.passedIDs(), NoRetries: d.lanes.noRetries(survey),
+			Rows: d.pace.rows(d.config.BatchSize), Bytes: d.batchBytes,
 		}}
+		d.pace.reserve(p.request.Rows)
 		for _, lane := range group {
 			p.request.Floors = append(p.request.Floors, d.floor.lanes[lane])
 		}
@@ -218,6 +249,7 @@ func (d *dispatcher) dispatch(survey *store.Survey) {
 // finish takes the report of a pass.
 func (d *dispatcher) finish(p *pass) {
 	d.running--
+	d.pace.reserve(p.sends - p.request.Rows)
 	d.lanes.giveBack(p.group, p.report)
 	if p.timedOut {
 		d.batchBytes = min(d.config.BatchBytes, max(smallestBatchBytes, p.request.Bytes/4))
@@ -255,6 +287,9 @@ func (d *dispatcher) backOff() {
 
 // pause is the time to the next survey, unless something wakes the relay.
 func (d *dispatcher) pause(survey *store.Survey, armed bool) time.Duration {
+	if survey.Paused {
+		return d.config.PollInterval // unarmed, since no write would give it work
+	}
 	pause := max(shortestPoll, time.Since(d.sawWork)/2)
 	switch {
 	case withWork(survey) != 0:

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -149,7 +150,7 @@ func TestEpochChangesWithEachWayOfTurningTheSequenceBack(t *testing.T) {
 		var survey *store.Survey
 		r.await("the database", func() bool {
 			if err = db.Prepare(t.Context()); err == nil {
-				survey, err = db.Survey(t.Context(), store.ZeroFloors(), false)
+				survey, err = db.Survey(t.Context(), store.Look{Floors: store.ZeroFloors()})
 			}
 			return err == nil && !seen[survey.Epoch]
 		})
@@ -199,4 +200,63 @@ func TestACachedSequenceIsRefused(t *testing.T) {
 
 	r.exec(`ALTER TABLE outbox.messages ALTER seq SET CACHE 1`)
 	r.awaitArrivals(1)
+}
+
+// pinned has a writer open below 6,000 sent rows, and floors that have passed it.
+func pinned(r *rig, statements ...string) pgx.Tx {
+	relay := r.start(Config{})
+	tx := r.begin(statements...)
+	r.exec(`INSERT INTO outbox.messages (topic, key) SELECT 't', n::text FROM generate_series(1, 6000) n`)
+	r.awaitArrivals(6000)
+	r.awaitFloorsAbove(relay, 6000)
+	return tx
+}
+
+func TestFloorsPassASlowWriterAndReturnForIt(t *testing.T) {
+	const write = `INSERT INTO outbox.messages (topic, key, payload) VALUES ('t', 'k', 'first')`
+	for name, statements := range map[string][]string{
+		"plain":                {write},
+		"in an open savepoint": {`SAVEPOINT s`, write, `ROLLBACK TO s`, write},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t)
+			tx := pinned(r, statements...)
+			_, err := tx.Exec(t.Context(), insertSQL, "t", "k", "second")
+			require.NoError(t, err)
+			require.NoError(t, tx.Commit(t.Context()))
+			r.insert("t", "k", "third")
+			r.awaitArrivals(6003)
+			assert.Equal(t, []string{"first", "second", "third"}, r.sink.bodies()[6000:])
+		})
+	}
+}
+
+// The writer commits between a survey and its claim, where no test of the whole relay can aim.
+func TestAClaimIsEmptyOnceAPassedWriterHasEnded(t *testing.T) {
+	r := newRig(t)
+	db, err := store.Open(store.Address{URL: r.url}, "default", 1)
+	require.NoError(t, err)
+	defer db.Close()
+	require.NoError(t, db.Prepare(t.Context()))
+	tx := r.begin(`INSERT INTO outbox.messages (topic, key) VALUES ('t', 'k')`)
+	r.insert("t", "k", "above the floor")
+
+	survey, err := db.Survey(t.Context(), store.Look{Floors: store.ZeroFloors(), Writers: true})
+	require.NoError(t, err)
+	ids, err := db.Transactions(t.Context(), survey.Writers)
+	require.NoError(t, err)
+	require.Len(t, ids, 1)
+	lane := int(r.number(`SELECT lane FROM outbox.messages`))
+	claimed := func() int {
+		claim, err := db.Claim(t.Context(), store.Request{
+			Epoch: survey.Epoch, Floors: []store.Floor{{Lane: lane, Seq: 2}}, Passed: []uint64{ids[survey.Writers[0]]},
+			Rows: 10, Bytes: 1000, Timeout: time.Minute,
+		})
+		require.NoError(t, err)
+		claim.End(t.Context())
+		return len(claim.Rows)
+	}
+	assert.Equal(t, 1, claimed())
+	require.NoError(t, tx.Commit(t.Context()))
+	assert.Zero(t, claimed())
 }

@@ -25,6 +25,9 @@ type lanes struct {
 
 // withWork returns the lanes that have something to send, as a bit set.
 func withWork(s *store.Survey) (set uint32) {
+	if s.Paused {
+		return 0
+	}
 	for i, lane := range s.Lanes {
 		if lane.Head != 0 || (lane.HasRetry && lane.RetryIn <= 0) {
 			set |= 1 << i

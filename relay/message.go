@@ -33,6 +33,9 @@ func messageOf(row *rules.Row) (sinks.Message, error) {
 	if !row.DueAt.IsZero() {
 		headers = append(headers, sinks.Header{Name: sinks.HeaderDueAt, Value: formatTime(row.DueAt)})
 	}
+	if row.Replays > 0 {
+		headers = append(headers, sinks.Header{Name: sinks.HeaderReplay, Value: strconv.Itoa(row.Replays)})
+	}
 	message.Headers = headers
 	return message, nil
 }

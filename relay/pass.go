@@ -37,6 +37,7 @@ type pass struct {
 // report is what a pass tells the dispatcher.
 type report struct {
 	rows     int
+	sends    int // messages handed to the sink
 	full     bool
 	timedOut bool // the publish reached its deadline
 	err      error
@@ -118,6 +119,11 @@ func (p *pass) publish(ctx context.Context, batch *rules.Batch, lanes uint32, da
 		if err := ctx.Err(); err != nil {
 			return fmt.Errorf("reading the batch left no time: %w", err)
 		}
+		if p.config.AtMostOnce {
+			if err := p.spend(ctx, batch.Rows, wave); err != nil {
+				return err
+			}
+		}
 		results := p.send(ctx, batch.Rows, wave, databaseNow)
 		if len(wave) == 1 && errors.Is(ctx.Err(), context.DeadlineExceeded) {
 			pushBackIfLarge(&batch.Rows[wave[0]], &results[0])
@@ -129,6 +135,19 @@ func (p *pass) publish(ctx context.Context, batch *rules.Batch, lanes uint32, da
 		if spent := time.Since(start); spent > passTime || (spent > sharedPassTime && batch.Unfinished() != lanes) {
 			break
 		}
+	}
+	return nil
+}
+
+// spend uses up the only try of a wave's rows.
+func (p *pass) spend(ctx context.Context, rows []rules.Row, wave []int) error {
+	var spending []*rules.Row
+	for _, i := range wave {
+		rows[i].AtMostOnce = true
+		spending = append(spending, &rows[i])
+	}
+	if err := p.store.Spend(ctx, spending); err != nil {
+		return fmt.Errorf("mark as unconfirmed first: %w", err)
 	}
 	return nil
 }
@@ -182,6 +201,7 @@ func (p *pass) send(ctx context.Context, rows []rules.Row, wave []int, databaseN
 		return results
 	}
 
+	p.sends += len(messages)
 	published := p.config.Sink.Publish(ctx, messages)
 	now := databaseNow()
 	var counts [sinks.PushedBack + 1]int
@@ -192,7 +212,7 @@ func (p *pass) send(ctx context.Context, rows []rules.Row, wave []int, databaseN
 			results[n].Err = fmt.Errorf("the sink gave %d results for %d messages, or an undefined outcome", len(published), len(messages))
 		}
 		counts[results[n].Outcome]++
-		if row := &rows[wave[n]]; results[n].Outcome == sinks.Confirmed {
+		if row := &rows[wave[n]]; results[n].Outcome == sinks.Confirmed && row.Replays == 0 {
 			p.metrics.Latency.Observe(max(0, min(now.Sub(row.CreatedAt), now.Sub(row.DueAt))).Seconds())
 		}
 	}
@@ -240,6 +260,8 @@ func (p *pass) account(batch *rules.Batch) {
 		switch {
 		case status == rules.Dead:
 			p.log.Error("messages are dead", "count", n, "id", row.ID, "topic", row.Topic, "error", verdict.Err)
+		case status == rules.Unconfirmed && p.health.mayLog(partRetries):
+			p.log.Warn("messages stay unconfirmed", "count", n, "id", row.ID, "topic", row.Topic, "error", verdict.Err)
 		case status == rules.Retrying && p.health.mayLog(partRetries):
 			p.log.Warn("messages will be retried", "count", n, "id", row.ID, "topic", row.Topic,
 				"attempts", verdict.Attempts, "error", verdict.Err)

@@ -24,7 +24,7 @@ type Relay struct {
 	config  Config
 	policy  rules.Policy
 	log     *slog.Logger
-	store   *store.Store
+	store   database
 	metrics *metrics.Relay
 	health  *health
 	bell    *doorbell
@@ -41,24 +41,38 @@ func New(config Config) (*Relay, error) {
 	if err := config.validate(); err != nil {
 		return nil, err
 	}
-	listen := store.Address{URL: config.ListenDatabaseURL, BeforeConnect: config.BeforeListen}
 	// Beside the workers: one connection to survey, and two for chores and scrapes.
-	db, err := store.Open(store.Address{URL: config.DatabaseURL, BeforeConnect: config.BeforeConnect},
-		config.Destination, config.Workers+3)
+	conns := config.Workers + 3
+	if config.AtMostOnce {
+		conns += config.Workers // each marks rows while its claim is open
+	}
+	db, err := store.Open(store.Address{URL: config.DatabaseURL, BeforeConnect: config.BeforeConnect}, config.Destination, conns)
 	if err != nil {
 		return nil, fmt.Errorf("relay: Config.DatabaseURL: %w", err)
 	}
-	if err := listen.Validate(); err != nil {
+	r := assemble(config, db)
+	if err := r.bell.address.Validate(); err != nil {
 		db.Close()
 		return nil, fmt.Errorf("relay: Config.ListenDatabaseURL: %w", err)
 	}
+	if config.Metrics != nil {
+		if err := config.Metrics.Register(r.metrics); err != nil {
+			db.Close()
+			return nil, fmt.Errorf("relay: Config.Metrics: %w", err)
+		}
+	}
+	return r, nil
+}
 
+func assemble(config Config, db database) *Relay {
 	pipeliner, ok := config.Sink.(sinks.Pipeliner)
 	r := &Relay{
 		config: config,
 		policy: rules.Policy{
 			MaxAttempts: config.MaxAttempts, RetryMin: config.RetryMin, RetryMax: config.RetryMax,
-			SkipDead: config.SkipDead, Pipeline: ok && pipeliner.PipelinesKeys(), Random: rand.Float64,
+			SkipDead: config.SkipDead, AtMostOnce: config.AtMostOnce, Random: rand.Float64,
+			// In a pipeline, one failure would use up the only try of the rows behind it.
+			Pipeline: ok && pipeliner.PipelinesKeys() && !config.AtMostOnce,
 		},
 		log:     config.Logger.With("destination", config.Destination),
 		store:   db,
@@ -70,14 +84,8 @@ func New(config Config) (*Relay, error) {
 	r.metrics = metrics.New(config.Destination, func(ctx context.Context) (store.Backlog, error) {
 		return db.Backlog(ctx, *r.floors.Load())
 	})
-	r.bell = newDoorbell(r, listen)
-	if config.Metrics != nil {
-		if err := config.Metrics.Register(r.metrics); err != nil {
-			db.Close()
-			return nil, fmt.Errorf("relay: Config.Metrics: %w", err)
-		}
-	}
-	return r, nil
+	r.bell = newDoorbell(r, store.Address{URL: config.ListenDatabaseURL, BeforeConnect: config.BeforeListen})
+	return r
 }
 
 // Run relays until the context ends, then finishes and marks what is in flight

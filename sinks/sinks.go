@@ -91,6 +91,10 @@ type Message struct {
 	ContentType string
 	CreatedAt   time.Time
 
+	// AtMostOnce forbids the sink to publish it again while an earlier try may
+	// have arrived, unless the broker itself drops the copy.
+	AtMostOnce bool
+
 	// Headers holds the writer's headers, less any "id" or "outbox-*", and
 	// then the relay's own. The sink adds the id, key, type and content type
 	// in the way that its broker carries them.

@@ -20,7 +20,9 @@ type runSettings struct {
 	Workers    config.Int  `envconfig:"RELAY_WORKERS" default:"4" min:"1" max:"32" desc:"Batches in flight at once. Each uses a database connection."`
 	BatchSize  config.Int  `envconfig:"RELAY_BATCH_SIZE" default:"1000" min:"1" max:"100000" desc:"The most rows in a batch."`
 	BatchBytes config.Size `envconfig:"RELAY_BATCH_BYTES" default:"4MiB" min:"1KiB" max:"1GiB" desc:"The most bytes in a batch. A larger row goes alone."`
+	RateLimit  config.Int  `envconfig:"RELAY_RATE_LIMIT" default:"0" min:"0" max:"100000000" desc:"The most messages that each relay publishes in a second, or 0 for no limit."`
 
+	Delivery    config.Choice   `envconfig:"RELAY_DELIVERY" default:"at-least-once" oneof:"at-least-once,at-most-once" desc:"With at-most-once a row has one try, and any failure loses it. The destination default refuses that."`
 	MaxAttempts config.Int      `envconfig:"RELAY_MAX_ATTEMPTS" default:"20" min:"1" max:"1000000000" desc:"Refusals that make a message dead. An outage costs none."`
 	RetryMin    config.Duration `envconfig:"RELAY_RETRY_MIN" default:"1s" min:"1ms" max:"30d" desc:"The wait after a first refusal. It then doubles, with jitter."`
 	RetryMax    config.Duration `envconfig:"RELAY_RETRY_MAX" default:"5m" min:"1ms" max:"30d" desc:"The longest wait between attempts."`
@@ -45,8 +47,14 @@ func (s *runSettings) Check() error {
 		err = errors.Join(err, fmt.Errorf("%s is %s: expected at least %s, which is %s",
 			s.RetryMax.Name(), s.RetryMax.Value, s.RetryMin.Name(), s.RetryMin.Value))
 	}
+	if s.atMostOnce() && s.Destination.Value == "default" {
+		err = errors.Join(err, fmt.Errorf("%s is at-most-once, which can lose messages: expected a %s of its own, not default",
+			s.Delivery.Name(), s.Destination.Name()))
+	}
 	return err
 }
+
+func (s *runSettings) atMostOnce() bool { return s.Delivery.Value == "at-most-once" }
 
 // engineConfig leaves the sink, the logger and the metrics to the caller.
 func (s *runSettings) engineConfig(database *databaseSettings) (relay.Config, error) {
@@ -70,6 +78,8 @@ func (s *runSettings) engineConfig(database *databaseSettings) (relay.Config, er
 		Workers:           s.Workers.Value,
 		BatchSize:         s.BatchSize.Value,
 		BatchBytes:        int64(s.BatchBytes.Value),
+		RateLimit:         s.RateLimit.Value,
+		AtMostOnce:        s.atMostOnce(),
 		MaxAttempts:       s.MaxAttempts.Value,
 		RetryMin:          s.RetryMin.Value,
 		RetryMax:          s.RetryMax.Value,

@@ -29,6 +29,7 @@ type Relay struct {
 	SinkUp      prometheus.Gauge
 	SinkBlocked prometheus.Gauge
 	Listening   prometheus.Gauge
+	Paused      prometheus.Gauge
 
 	backlogRows, oldestPending, oldestRetrying *prometheus.Desc
 	readBacklog                                func(context.Context) (store.Backlog, error)
@@ -62,6 +63,7 @@ func New(destination string, readBacklog func(context.Context) (store.Backlog, e
 		SinkUp:      gauge("sink_up", "Whether the broker takes messages."),
 		SinkBlocked: gauge("sink_blocked", "Whether the broker has blocked publishers."),
 		Listening:   gauge("listening", "Whether notifications are in use, beside polling."),
+		Paused:      gauge("paused", "Whether an operator has paused the destination."),
 
 		backlogRows: prometheus.NewDesc(prefix+"backlog_messages",
 			"Unfinished rows by status. Large counts are estimated (pending) or capped (others).", []string{"status"}, labels),
@@ -75,7 +77,7 @@ func New(destination string, readBacklog func(context.Context) (store.Backlog, e
 	for outcome := sinks.Unknown; outcome <= sinks.PushedBack; outcome++ {
 		m.Outcomes.WithLabelValues(outcome.String())
 	}
-	for _, status := range []string{"sent", "retrying", "held", "dead", "expired"} {
+	for _, status := range []string{"sent", "retrying", "held", "dead", "expired", "unconfirmed"} {
 		m.Settled.WithLabelValues(status)
 	}
 	return m
@@ -92,7 +94,7 @@ func Set(gauge prometheus.Gauge, on bool) {
 
 func (m *Relay) collectors() []prometheus.Collector {
 	return []prometheus.Collector{
-		m.Outcomes, m.Settled, m.Purged, m.Latency, m.BatchRows, m.DatabaseUp, m.SinkUp, m.SinkBlocked, m.Listening,
+		m.Outcomes, m.Settled, m.Purged, m.Latency, m.BatchRows, m.DatabaseUp, m.SinkUp, m.SinkBlocked, m.Listening, m.Paused,
 	}
 }
 

@@ -108,7 +108,7 @@ func (b *Batch) Record(wave []int, results []sinks.Result) {
 			broken[l] = true
 		}
 		switch {
-		case verdict.Status == Sent, verdict.Status == Dead && b.policy.SkipDead:
+		case verdict.Status == Sent, verdict.Status == Unconfirmed, verdict.Status == Dead && b.policy.SkipDead:
 			l.waiting = l.waiting[1:]
 			l.finished++
 		case verdict.Status == Unchanged:

@@ -23,6 +23,7 @@ type Row struct {
 	Expired    bool
 	Attempts   int
 	Pushbacks  int
+	Replays    int
 }
 
 // Key is an ordering key and the lane that it hashes to.
@@ -47,12 +48,15 @@ const (
 	Held      Status = "held"
 	Dead      Status = "dead"
 	Expired   Status = "expired"
+
+	Unconfirmed Status = "unconfirmed" // at most once only
 )
 
 // Verdict is what a pass decided for one row. The fields after Status are set
-// for Retrying and Dead.
+// for Retrying, Dead and Unconfirmed.
 type Verdict struct {
 	Status    Status
+	Outcome   sinks.Outcome
 	Attempts  int
 	Pushbacks int
 	Wait      time.Duration
@@ -70,6 +74,7 @@ type Policy struct {
 	MaxAttempts        int
 	RetryMin, RetryMax time.Duration
 	SkipDead           bool
+	AtMostOnce         bool           // a row has one try, whatever comes of it
 	Pipeline           bool           // the sink keeps a key's order itself
 	Random             func() float64 // in [0, 1)
 }
@@ -91,7 +96,12 @@ func (p Policy) Stranded(s Stuck) bool {
 
 // judge turns a sink's result into a verdict.
 func (p Policy) judge(row *Row, result sinks.Result) Verdict {
-	v := Verdict{Attempts: row.Attempts, Pushbacks: row.Pushbacks, Err: result.Err}
+	v := Verdict{Outcome: result.Outcome, Attempts: row.Attempts, Pushbacks: row.Pushbacks, Err: result.Err}
+	if p.AtMostOnce && result.Outcome != sinks.Confirmed {
+		v.Status = Unconfirmed
+		v.Attempts++
+		return v
+	}
 	switch result.Outcome {
 	case sinks.Confirmed:
 		return Verdict{Status: Sent}

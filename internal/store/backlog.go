@@ -22,12 +22,13 @@ type Backlog struct {
 }
 
 // Past the sample, a lane is taken to be as dense up to its last pending row.
+// A replayed row waits from its replay, which sets next_attempt_at.
 const pendingSQL = `
 	SELECT coalesce(sum(CASE WHEN n < $4::int THEN n ELSE round(n * (last - first + 1.0) / (reached - first + 1)) END), 0)::bigint,
 	       now() - greatest(least(min(since), now()), 'epoch')
 	FROM unnest($2::smallint[], $3::bigint[]) c (lane, floor), LATERAL (
-		SELECT count(*) AS n, min(seq) AS first, max(seq) AS reached, min(greatest(created_at, deliver_at)) AS since
-		FROM (SELECT seq, created_at, deliver_at FROM outbox.messages
+		SELECT count(*) AS n, min(seq) AS first, max(seq) AS reached, min(since) AS since
+		FROM (SELECT seq, greatest(created_at, deliver_at, CASE WHEN replays > 0 THEN next_attempt_at END) AS since FROM outbox.messages
 		      WHERE destination = $1 AND lane = c.lane AND status = 'pending' AND seq >= c.floor
 		      ORDER BY seq LIMIT $4::int) sample
 	) counted, LATERAL (

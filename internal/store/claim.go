@@ -14,6 +14,9 @@ import (
 type Request struct {
 	Epoch  string
 	Floors []Floor // the first is served first
+	// Passed names the open transactions whose rows may lie below the floors.
+	// If one has ended, the claim is empty.
+	Passed []uint64
 	// NoRetries is a bit set of the lanes whose retries are left for later.
 	NoRetries uint32
 	Rows      int
@@ -30,7 +33,16 @@ type Claim struct {
 	Full  bool      // a limit was reached, so more rows may wait
 	Now   time.Time // by the database's clock
 
-	tx *transaction
+	Settler
+}
+
+// Settler ends a claim.
+type Settler interface {
+	// Settle stores the batch's verdicts and commits. With deleteSent it
+	// removes confirmed rows instead of marking them.
+	Settle(ctx context.Context, batch *rules.Batch, deleteSent bool) error
+	// End gives the lanes back. Whatever was not settled stays as it was.
+	End(ctx context.Context)
 }
 
 // The server's idle timeout misses a backend that is stuck sending to a frozen
@@ -52,7 +64,7 @@ const lockSQL = `
 	) locked`
 
 const rowColumns = `id, seq, lane, topic, exchange, key, payload, payload_binary, type, content_type, headers,
-	created_at, deliver_at, expires_at, attempts, pushbacks, size`
+	created_at, deliver_at, expires_at, attempts, pushbacks, replays, size`
 
 // This is a later statement than the lock, so it sees all that the lanes' last
 // holder did. Retries take half of a lane's rows at most. The byte limit cuts
@@ -61,7 +73,7 @@ const rowColumns = `id, seq, lane, topic, exchange, key, payload, payload_binary
 const readSQL = `
 	SELECT id, seq, lane, topic, coalesce(exchange, ''), key, coalesce(payload_binary, convert_to(payload, 'UTF8')),
 	       coalesce(type, ''), coalesce(content_type, ''), headers::text, created_at, deliver_at,
-	       coalesce(expires_at <= statement_timestamp(), false), attempts, pushbacks, coalesce(followed, false)
+	       coalesce(expires_at <= statement_timestamp(), false), attempts, pushbacks, replays, coalesce(followed, false)
 	FROM (
 		SELECT m.*, sum(m.size) OVER run AS bytes, row_number() OVER run AS n, lead(true) OVER run AS followed
 		FROM unnest($2::smallint[], $3::bigint[]) c (lane, floor), LATERAL (
@@ -95,26 +107,31 @@ func (s *Store) Claim(ctx context.Context, r Request) (*Claim, error) {
 		claim    Claim
 		locked   []int
 		anyStuck bool
-		err      error
+		open     []uint64
 	)
 	lanes, seqs, generations := columns(r.Floors)
 	perLane := max(1, r.Rows/len(lanes))
-	claim.tx, err = s.open(ctx, r.Timeout, func(b *pgx.Batch) {
+	tx, err := s.open(ctx, r.Timeout, func(b *pgx.Batch) {
 		b.Queue(markClaimSQL, millis(r.Timeout))
 		oneRow(b.Queue(lockSQL, s.destination, lanes, generations, r.Epoch), &locked, &claim.Now)
 		claim.read(b.Queue(readSQL, s.destination, lanes, seqs, perLane, r.Bytes, r.Rows, int64(r.NoRetries)), perLane)
 		oneRow(b.Queue(anyStuckSQL, s.destination), &anyStuck)
+		queueStillOpen(b, r.Passed, &open) // after the read: what is open now was open then
 	})
 	if err != nil {
 		return nil, err
 	}
+	if len(open) < len(r.Passed) {
+		return &Claim{Settler: tx}, nil
+	}
+	claim.Settler = tx
 	for _, lane := range locked {
 		claim.Lanes |= 1 << lane
 	}
 	if anyStuck {
 		b := &pgx.Batch{}
 		claim.Stuck = s.queueStuck(b, keysOf(claim.Rows))
-		if err := claim.tx.send(ctx, b); err != nil {
+		if err := tx.send(ctx, b); err != nil {
 			claim.End(ctx)
 			return nil, err
 		}
@@ -134,7 +151,7 @@ func (c *Claim) read(q *pgx.QueuedQuery, perLane int) {
 	)
 	eachRow(q, []any{
 		&row.ID, &row.Seq, &row.Lane, &row.Topic, &row.Exchange, &key, &row.Body, &row.Type, &row.ContentType,
-		&row.RawHeaders, &createdAt, &dueAt, &row.Expired, &row.Attempts, &row.Pushbacks, &followed,
+		&row.RawHeaders, &createdAt, &dueAt, &row.Expired, &row.Attempts, &row.Pushbacks, &row.Replays, &followed,
 	}, func() {
 		row.Key, row.HasKey, row.CreatedAt, row.DueAt = key.String, key.Valid, createdAt.Time, dueAt.Time
 		c.Rows = append(c.Rows, row)
@@ -143,6 +160,3 @@ func (c *Claim) read(q *pgx.QueuedQuery, perLane int) {
 		c.Full = laneFull || followed
 	})
 }
-
-// End gives the lanes back. Whatever was not settled stays as it was.
-func (c *Claim) End(ctx context.Context) { c.tx.end(ctx) }

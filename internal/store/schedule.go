@@ -60,7 +60,7 @@ func (s *Store) Promote(ctx context.Context, limit int) (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	defer tx.end(ctx)
+	defer tx.End(ctx)
 	n := promote.Len()
 	return n, tx.commit(ctx, promote)
 }

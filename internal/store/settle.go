@@ -28,17 +28,51 @@ const (
 	deleteSentSQL = `DELETE FROM outbox.messages WHERE ` + theseRows
 	holdSQL       = `UPDATE outbox.messages SET status = 'held' WHERE ` + theseRows + stillOpen
 	expireSQL     = `UPDATE outbox.messages SET status = 'expired', closed_at = statement_timestamp() WHERE ` + theseRows + stillOpen
-	failSQL       = `
+
+	// A row keeps its last ten failures.
+	noteFailure = `
 		UPDATE outbox.messages
 		SET status = $4, attempts = $5, pushbacks = $6, last_error = $7,
-		    next_attempt_at = least(statement_timestamp() + $8::interval, expires_at)
-		WHERE ` + theseRows + stillOpen
+		    next_attempt_at = least(statement_timestamp() + $8::interval, expires_at),
+		    failures = jsonb_path_query_array(coalesce(failures, '[]'), '$[last - 8 to last]')
+		        || jsonb_build_object('at', statement_timestamp(), 'outcome', $9::text, 'error', $7::text)
+		WHERE ` + theseRows
+	failSQL     = noteFailure + stillOpen
+	failOnceSQL = noteFailure + ` AND status || '' = 'unconfirmed'`
+
+	spendSQL = `UPDATE outbox.messages SET status = 'unconfirmed', closed_at = statement_timestamp() WHERE ` + theseRows + stillOpen
 )
 
-// Settle stores the batch's verdicts and commits. With deleteSent it removes
-// confirmed rows instead of marking them.
-func (c *Claim) Settle(ctx context.Context, batch *rules.Batch, deleteSent bool) error {
-	s := c.tx.store
+var failureSQL = map[rules.Status]string{rules.Retrying: failSQL, rules.Dead: failSQL, rules.Unconfirmed: failOnceSQL}
+
+// Spend marks rows unconfirmed before their only publish, all of them or none.
+// It commits by itself, while their claim stays open.
+func (s *Store) Spend(ctx context.Context, rows []*rules.Row) error {
+	var ids []string
+	var lastSeq, marked int64
+	for _, row := range rows {
+		ids, lastSeq = append(ids, row.ID), max(lastSeq, row.Seq)
+	}
+	tx, err := s.open(ctx, timeLeft(ctx), func(b *pgx.Batch) {
+		b.Queue(`SET LOCAL lock_timeout = '1s'`)
+		b.Queue(spendSQL, s.destination, ids, lastSeq).Exec(func(tag pgconn.CommandTag) error {
+			marked = tag.RowsAffected()
+			return nil
+		})
+	})
+	if err != nil {
+		return err
+	}
+	defer tx.End(ctx)
+	if marked != int64(len(rows)) {
+		return errors.New("someone else has changed a claimed row")
+	}
+	return tx.commit(ctx, &pgx.Batch{})
+}
+
+// Settle implements Settler.
+func (tx *transaction) Settle(ctx context.Context, batch *rules.Batch, deleteSent bool) error {
+	s := tx.store
 	b := &pgx.Batch{}
 	ids := map[rules.Status][]pgtype.UUID{}
 	var lastSeq int64
@@ -50,9 +84,9 @@ func (c *Claim) Settle(ctx context.Context, batch *rules.Batch, deleteSent bool)
 		}
 		id := pgtype.UUID{Bytes: parsed, Valid: true}
 		lastSeq = max(lastSeq, row.Seq)
-		if v.Status == rules.Retrying || v.Status == rules.Dead {
-			b.Queue(failSQL, s.destination, []pgtype.UUID{id}, row.Seq,
-				string(v.Status), v.Attempts, v.Pushbacks, storable(v.Err), v.Wait)
+		if sql, failed := failureSQL[v.Status]; failed {
+			b.Queue(sql, s.destination, []pgtype.UUID{id}, row.Seq,
+				string(v.Status), v.Attempts, v.Pushbacks, storable(v.Err), v.Wait, v.Outcome.String())
 		} else {
 			ids[v.Status] = append(ids[v.Status], id)
 		}
@@ -70,7 +104,7 @@ func (c *Claim) Settle(ctx context.Context, batch *rules.Batch, deleteSent bool)
 	queue(rules.Expired, expireSQL)
 	queue(rules.Held, holdSQL)
 	s.queueRelease(b, batch.Releases())
-	return c.tx.commit(ctx, b)
+	return tx.commit(ctx, b)
 }
 
 // IsLockTimeout reports whether Settle failed because someone else's open

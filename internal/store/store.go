@@ -6,6 +6,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
+	"net/url"
 	"sync/atomic"
 	"time"
 
@@ -47,7 +49,6 @@ func (a Address) parse() (*pgxpool.Config, error) {
 	conn := config.ConnConfig
 	conn.ConnectTimeout = cmp.Or(conn.ConnectTimeout, connectTimeout)
 	conn.ValidateConnect = pgconn.ValidateConnectTargetSessionAttrsReadWrite
-	conn.RuntimeParams["application_name"] = cmp.Or(conn.RuntimeParams["application_name"], applicationName)
 	conn.RuntimeParams["client_encoding"] = "UTF8"
 	if conn.DefaultQueryExecMode != pgx.QueryExecModeCacheStatement {
 		conn.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
@@ -74,12 +75,21 @@ type Store struct {
 	destination string
 }
 
+// ApplicationName is how the connections of a destination's relays begin their
+// names in pg_stat_activity. Eight hex digits follow, which tell relays apart.
+func ApplicationName(destination string) string {
+	// The server keeps 63 bytes, and its versions differ on those outside ASCII.
+	name := url.PathEscape(destination)
+	return applicationName + " " + name[:min(len(name), 40)] + " "
+}
+
 // Open makes a store with at most conns connections. It does not connect.
 func Open(address Address, destination string, conns int) (*Store, error) {
 	config, err := address.parse()
 	if err != nil {
 		return nil, err
 	}
+	config.ConnConfig.RuntimeParams["application_name"] = fmt.Sprintf("%s%08x", ApplicationName(destination), rand.Uint32())
 	config.MaxConns = int32(conns)
 	config.PingTimeout = connectTimeout / 2
 
@@ -179,7 +189,7 @@ func (s *Store) transact(ctx context.Context, queue func(*pgx.Batch)) error {
 		b.Queue(`COMMIT`)
 	})
 	if err == nil {
-		tx.end(ctx)
+		tx.End(ctx)
 	}
 	return err
 }
@@ -191,7 +201,7 @@ type transaction struct {
 }
 
 // open begins a transaction and runs the queued statements with it. Unless it
-// fails, the caller must call end.
+// fails, the caller must call End.
 func (s *Store) open(ctx context.Context, limit time.Duration, queue func(*pgx.Batch)) (*transaction, error) {
 	conn, err := s.pool.Acquire(ctx)
 	if err != nil {
@@ -201,7 +211,7 @@ func (s *Store) open(ctx context.Context, limit time.Duration, queue func(*pgx.B
 	b := begin(limit)
 	queue(b)
 	if err := tx.send(ctx, b); err != nil {
-		tx.end(ctx)
+		tx.End(ctx)
 		return nil, err
 	}
 	return tx, nil
@@ -216,9 +226,9 @@ func (tx *transaction) commit(ctx context.Context, b *pgx.Batch) error {
 	return tx.send(ctx, b)
 }
 
-// end rolls back unless the transaction has committed. If that fails, the pool
+// End rolls back unless the transaction has committed. If that fails, the pool
 // closes the connection, which rolls back as well.
-func (tx *transaction) end(ctx context.Context) {
+func (tx *transaction) End(ctx context.Context) {
 	if tx.conn.Conn().PgConn().TxStatus() != 'I' {
 		_, _ = tx.conn.Exec(ctx, `ROLLBACK`)
 	}

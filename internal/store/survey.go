@@ -38,7 +38,19 @@ type Survey struct {
 	LastSeq int64
 	// Writers names the open transactions that have drawn a seq, if asked for.
 	Writers []string
-	Lanes   [Lanes]LaneState
+	// StillOpen holds those of the Look's passed transactions that have not ended.
+	StillOpen []uint64
+	Lanes     [Lanes]LaneState
+	// Paused comes after the lanes, because a pause raises their generations:
+	// one that this misses still stops the claims.
+	Paused bool
+}
+
+// Look says where a survey starts and what it includes.
+type Look struct {
+	Floors  [Lanes]Floor
+	Passed  []uint64 // as in Request
+	Writers bool
 }
 
 // The start time is part of it because a restart renames prepared transactions.
@@ -49,13 +61,6 @@ const sequenceSQL = `
 	SELECT coalesce(` + epochSQL + `, ''), CASE WHEN is_called THEN last_value ELSE last_value - 1 END,
 	       (SELECT seqcache FROM pg_sequence WHERE seqrelid = 'outbox.messages_seq_seq'::regclass)
 	FROM outbox.messages_seq_seq`
-
-// nextval keeps this lock to the end of the top transaction. A prepared
-// transaction has no pid, but keeps its virtual id.
-const writersSQL = `
-	SELECT coalesce(array_agg(virtualtransaction), '{}') FROM pg_locks
-	WHERE relation = 'outbox.messages_seq_seq'::regclass AND mode = 'RowExclusiveLock'
-	  AND database = (SELECT oid FROM pg_database WHERE datname = current_database())`
 
 // Waits are cut off at a day, which also keeps infinity out of the subtraction.
 const lanesSQL = `
@@ -76,18 +81,19 @@ const lanesSQL = `
 
 // Survey finds each lane's first work at or above its floor. It takes no row
 // lock and no transaction id.
-func (s *Store) Survey(ctx context.Context, floors [Lanes]Floor, withWriters bool) (*Survey, error) {
+func (s *Store) Survey(ctx context.Context, look Look) (*Survey, error) {
 	var (
 		survey Survey
 		cache  int64
 		found  int
 	)
-	_, seqs, generations := columns(floors[:])
+	_, seqs, generations := columns(look.Floors[:])
 	err := s.transact(ctx, func(b *pgx.Batch) {
 		oneRow(b.Queue(sequenceSQL), &survey.Epoch, &survey.LastSeq, &cache)
-		if withWriters {
+		if look.Writers {
 			oneRow(b.Queue(writersSQL), &survey.Writers)
 		}
+		queueStillOpen(b, look.Passed, &survey.StillOpen)
 		var lane LaneState
 		var retryIn *time.Duration
 		eachRow(b.Queue(lanesSQL, s.destination, seqs, generations),
@@ -100,6 +106,7 @@ func (s *Store) Survey(ctx context.Context, floors [Lanes]Floor, withWriters boo
 				survey.Lanes[lane.Floor.Lane] = lane
 				found++
 			})
+		oneRow(b.Queue(`SELECT EXISTS (SELECT FROM outbox.pauses WHERE destination = $1)`, s.destination), &survey.Paused)
 	})
 	switch {
 	case err != nil:

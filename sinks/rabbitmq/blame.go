@@ -40,6 +40,7 @@ func (d *delivery) failed(ctx context.Context, flights []flight, apart bool) err
 			}
 		default:
 			d.narrow(flights, e)
+			forbidRepeats(flights, cause)
 			return nil
 		}
 	}
@@ -113,8 +114,19 @@ func (d *delivery) blameChoke(flights []flight, cause error) error {
 		d.sink.history.suspect(flights[0].route, 0)
 		*flights[0].result = sinks.Result{Outcome: sinks.PushedBack, Err: cause}
 	}
+	forbidRepeats(flights, cause)
 	if d.chokes++; d.chokes == maxChokes {
 		return cause
 	}
 	return nil
+}
+
+// forbidRepeats gives up on the at-most-once messages of a failed group, since
+// some of them may have arrived.
+func forbidRepeats(group []flight, cause error) {
+	for _, f := range group {
+		if f.message.AtMostOnce && !f.decided() {
+			*f.result = sinks.Result{Outcome: sinks.PushedBack, Err: fmt.Errorf("a message sent with it failed: %w", cause)}
+		}
+	}
 }

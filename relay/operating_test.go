@@ -1,0 +1,122 @@
+package relay
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus/testutil"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/outboxrelay/outbox-relay/internal/store"
+	"github.com/outboxrelay/outbox-relay/sinks"
+)
+
+func TestARowKeepsItsLastTenFailures(t *testing.T) {
+	r := newRig(t)
+	tries := 0
+	r.sink.setDecide(func(context.Context, sinks.Message) sinks.Result {
+		tries++
+		return sinks.Result{Outcome: sinks.Refused, Err: errors.New(string(rune('a' + tries - 1)))}
+	})
+	r.insert("t", "k", "one")
+	r.start(Config{MaxAttempts: 12, RetryMin: time.Millisecond, RetryMax: time.Millisecond})
+	r.awaitRows(1, `status = 'dead'`)
+	var story string
+	require.NoError(t, r.db.QueryRow(t.Context(), `
+		SELECT string_agg(f->>'error', '' ORDER BY (f->>'at')::timestamptz)
+		FROM outbox.messages, jsonb_array_elements(failures) f WHERE f->>'outcome' = 'refused'`).Scan(&story))
+	assert.Equal(t, "cdefghijkl", story)
+}
+
+func TestAPausedDestinationSendsNothingAndStaysReady(t *testing.T) {
+	r := newRig(t)
+	r.exec(`INSERT INTO outbox.pauses (destination) VALUES ('default')`)
+	r.insert("t", "k", "one")
+	relay := r.start(Config{})
+	r.await("the relay to be paused and ready", func() bool {
+		return testutil.ToFloat64(relay.metrics.Paused) == 1 && relay.Ready() == nil
+	})
+	r.awaitFloorsAbove(relay, 0)
+	time.Sleep(3 * relay.config.PollInterval)
+	assert.Zero(t, r.sink.count())
+
+	r.exec(`DELETE FROM outbox.pauses`)
+	r.awaitArrivals(1)
+	assert.Zero(t, testutil.ToFloat64(relay.metrics.Paused))
+}
+
+func TestAReplayedRowSaysSoAndDoesNotLookLate(t *testing.T) {
+	r := newRig(t)
+	r.exec(`INSERT INTO outbox.messages (topic, created_at, replays, next_attempt_at) VALUES ('t', now() - interval '2 days', 2, now())`)
+	r.sink.setDown(errors.New("down"))
+	relay := r.start(Config{})
+	backlog, err := relay.store.Backlog(t.Context(), store.ZeroFloors())
+	require.NoError(t, err)
+	assert.EqualValues(t, 1, backlog.Rows["pending"])
+	assert.Less(t, backlog.OldestPending, time.Hour)
+
+	r.sink.setDown(nil)
+	r.awaitArrivals(1)
+	assert.Equal(t, "2", header(r.sink.messages()[0], sinks.HeaderReplay))
+}
+
+func TestConnectionsNameTheirDestination(t *testing.T) {
+	r := newRig(t)
+	const destination = "zürich payments, with a name too long for the server to keep"
+	r.start(Config{Destination: destination})
+	r.await("a named connection", func() bool {
+		return r.number(`SELECT count(*) FROM pg_stat_activity WHERE starts_with(application_name, $1)
+			AND substr(application_name, length($1) + 1) ~ '^[0-9a-f]{8}$'`, store.ApplicationName(destination)) > 0
+	})
+}
+
+func TestAtMostOnceMarksFirstAndNeverResends(t *testing.T) {
+	r := newRig(t)
+	outcomes := map[string]sinks.Outcome{"refused": sinks.Refused, "lost": sinks.Unknown, "full": sinks.PushedBack, "good": sinks.Confirmed}
+	tries := make(chan string, 100)
+	r.sink.setDecide(func(ctx context.Context, m sinks.Message) sinks.Result {
+		var status string
+		assert.NoError(t, r.db.QueryRow(ctx, `SELECT status FROM outbox.messages WHERE id = $1`, m.ID).Scan(&status))
+		assert.Equal(t, "unconfirmed", status)
+		assert.True(t, m.AtMostOnce)
+		tries <- m.Topic
+		return sinks.Result{Outcome: outcomes[m.Topic], Err: errors.New("it was " + m.Topic)}
+	})
+	topics := []string{"refused", "lost", "full", "good"}
+	r.exec(`INSERT INTO outbox.messages (destination, key, topic) SELECT 'telemetry', 'k', unnest($1::text[])`, topics)
+	relay := r.start(Config{Destination: "telemetry", AtMostOnce: true})
+	r.awaitRows(1, `status = 'sent'`)
+	r.awaitRows(3, `status = 'unconfirmed' AND last_error = 'it was ' || topic AND closed_at IS NOT NULL`)
+	relay.stop()
+	require.Len(t, tries, len(topics))
+	for _, topic := range topics {
+		assert.Equal(t, topic, <-tries)
+	}
+}
+
+func TestAtMostOnceIsRefusedForTheDefaultDestination(t *testing.T) {
+	_, err := New(Config{DatabaseURL: "postgres://localhost", Sink: &memorySink{}, AtMostOnce: true})
+	assert.ErrorContains(t, err, "can lose messages")
+}
+
+func TestPaceKeepsToTheRateAfterALongRest(t *testing.T) {
+	for _, rate := range []int{1, 7, 1000, 50_000} {
+		synctest.Test(t, func(t *testing.T) {
+			p, sent := pace{perSecond: rate}, 0
+			p.reserve(1)
+			time.Sleep(time.Hour)
+			for end := time.Now().Add(10 * time.Second); time.Now().Before(end); time.Sleep(p.wait()) {
+				batch := p.rows(1000)
+				used := (batch + 2) / 3
+				p.reserve(batch)
+				p.reserve(used - batch)
+				sent += used
+			}
+			assert.InDelta(t, 10*rate, sent, float64(rate)*0.3+1, "rate %d", rate)
+		})
+	}
+}
