@@ -2,6 +2,9 @@ module github.com/outboxrelay/outbox-relay
 
 go 1.26.0
 
+// Some npm packages bring Go files.
+ignore node_modules
+
 require (
 	github.com/agnivade/levenshtein v1.2.2
 	github.com/dustin/go-humanize v1.1.0
