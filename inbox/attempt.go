@@ -77,6 +77,15 @@ func (in *Inbox) attempt(ctx context.Context, d *delivery) (*parking, error) {
 		_ = tx.Rollback(ctx)
 		return &parking{reasonWaiting, errors.New("an earlier message of its key is parked")}, nil
 	}
+	if d.parkedID != 0 {
+		if err := tx.QueryRow(ctx, `DELETE FROM inbox.parked WHERE id = $1::bigint RETURNING 1`, d.parkedID).Scan(new(int)); err != nil {
+			_ = tx.Rollback(ctx)
+			if errors.Is(err, sql.ErrNoRows) { // discarded since it was leased
+				err = nil
+			}
+			return nil, err
+		}
+	}
 
 	if err := in.finish(ctx, tx, d, state == "new"); err != nil {
 		if state != "new" {
@@ -102,11 +111,6 @@ func (in *Inbox) finish(ctx context.Context, tx transaction, d *delivery, run bo
 			_ = tx.Rollback(ctx)
 		}
 	}()
-	if d.parkedID != 0 {
-		if err := tx.exec(ctx, `DELETE FROM inbox.parked WHERE id = $1::bigint`, d.parkedID); err != nil {
-			return err
-		}
-	}
 	if run {
 		m := d.Message
 		m.IdempotencyKey = IdempotencyKey(in.config.Consumer, d.ID)

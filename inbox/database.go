@@ -18,7 +18,7 @@ type database interface {
 }
 
 type transaction interface {
-	exec(ctx context.Context, sql string, args ...any) error
+	QueryRow(ctx context.Context, sql string, args ...any) pgx.Row
 	handle(ctx context.Context, m Message) error
 	Commit(ctx context.Context) error
 	Rollback(ctx context.Context) error
@@ -52,11 +52,6 @@ type pgxTransaction struct {
 }
 
 func (t pgxTransaction) handle(ctx context.Context, m Message) error { return t.handler(ctx, t.Tx, m) }
-
-func (t pgxTransaction) exec(ctx context.Context, sql string, args ...any) error {
-	_, err := t.Exec(ctx, sql, args...)
-	return err
-}
 
 var sqlLevels = map[pgx.TxIsoLevel]sql.IsolationLevel{
 	pgx.ReadCommitted:  sql.LevelReadCommitted,
@@ -95,9 +90,8 @@ func (t sqlTransaction) handle(ctx context.Context, m Message) error { return t.
 func (t sqlTransaction) Commit(context.Context) error                { return t.tx.Commit() }
 func (t sqlTransaction) Rollback(context.Context) error              { return t.tx.Rollback() }
 
-func (t sqlTransaction) exec(ctx context.Context, query string, args ...any) error {
-	_, err := t.tx.ExecContext(ctx, query, args...)
-	return err
+func (t sqlTransaction) QueryRow(ctx context.Context, query string, args ...any) pgx.Row {
+	return t.tx.QueryRowContext(ctx, query, args...)
 }
 
 // sqlState returns the server's code for an error, by a method that the usual

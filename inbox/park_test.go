@@ -162,3 +162,25 @@ func TestASuspectRunsAloneAndAKillerIsParked(t *testing.T) {
 	r.await(`EXISTS (SELECT FROM inbox.parked WHERE reason = 'crashed' AND run_after IS NULL)`)
 	assert.Len(t, r.effects(), 19)
 }
+
+func TestTwoBodiesOfOneIDConflictEvenWhenBothWereParked(t *testing.T) {
+	r := newRig(t)
+	in := r.inbox(Config{}, apply)
+	r.process(in, message("", "k", "nameless"), message("1", "k", "first"), message("1", "k", "second"))
+	r.retryParked()
+	r.run(in)
+	r.await(`ARRAY(SELECT reason FROM inbox.parked) = '{conflict}'`)
+	assert.Equal(t, []string{"nameless", "first"}, r.effects())
+
+	r.retryParked()
+	r.await(nothingParked)
+	assert.Equal(t, []string{"nameless", "first", "second"}, r.effects())
+}
+
+func TestAMessageDiscardedAfterItsLeaseDoesNotRun(t *testing.T) {
+	r := newRig(t)
+	in := r.inbox(Config{}, apply)
+	require.NoError(t, in.runLeased(r.ctx, &delivery{Message: message("1", "k", "cut"), parkedID: 17, attempts: 1}))
+	r.process(in, message("1", "k", "whole"))
+	assert.Equal(t, []string{"whole"}, r.effects())
+}

@@ -87,11 +87,22 @@ func (in *Inbox) runParked(ctx context.Context) (time.Duration, error) {
 			return 0, err
 		}
 		after, d.Key, d.Headers = d.parkedID, string(key), decodeHeaders(headers)
+		d.digest = in.parkedDigest(d.Message)
 		if err := in.runLeased(ctx, &d); err != nil {
 			return 0, err
 		}
 	}
 	return 0, nil
+}
+
+// parkedDigest is empty if the id is itself a digest, and for a damaged body,
+// which must not make its sound copy a conflict.
+func (in *Inbox) parkedDigest(m Message) string {
+	digest := hexDigest(m.Body)
+	if derived, _ := in.config.Identity.Of(Message{Body: m.Body}); derived == m.ID || m.verify(digest) != nil {
+		return ""
+	}
+	return digest
 }
 
 // A parked message is not checked for age or damage again: either it passed
@@ -122,7 +133,8 @@ const (
 		SELECT 1`
 	reparkSQL = `
 		WITH changed AS (
-			UPDATE inbox.parked SET reason = $2::text, error = $3::text, run_after = now() + $4::bigint * interval '1 ms'
+			UPDATE inbox.parked SET reason = $2::text, error = $3::text, run_after = now() + $4::bigint * interval '1 ms',
+				claim_id = CASE WHEN $2::text <> 'conflict' THEN claim_id END
 			WHERE id = $1::bigint)
 		SELECT 1`
 )
