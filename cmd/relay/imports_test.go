@@ -12,16 +12,22 @@ import (
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
 )
 
-// An application that imports outbox or relay must compile no broker client.
+// An application that imports outbox, inbox or relay must compile no broker or
+// Redis client, and one that imports an adapter no client but that adapter's.
 // The lists hold whatever the project's own packages beneath each one import,
 // beside the standard library, so a new client cannot slip past them.
 func TestImportGraph(t *testing.T) {
 	const pgx, prometheus = "github.com/jackc/pgx/v5", "github.com/prometheus/"
+	inbox := []string{pgx, prometheus, "golang.org/x/", "github.com/gowebpki/jcs", "./inbox$", "./inbox/internal/", "./internal/", "./migrations", "./sinks$"}
 	for pkg, allowed := range map[string][]string{
 		"sinks":          {},
 		"migrations":     {},
 		"outbox":         {pgx},
 		"relay":          {pgx, prometheus, "golang.org/x/", "github.com/google/uuid", "./internal/", "./migrations", "./sinks$"},
+		"inbox":          inbox,
+		"inbox/rabbitmq": slices.Concat(inbox, []string{"github.com/rabbitmq/amqp091-go", "./sinks/rabbitmq$"}),
+		"inbox/kafka":    slices.Concat(inbox, []string{"github.com/twmb/franz-go"}),
+		"inbox/redis":    slices.Concat(inbox, []string{"github.com/redis/go-redis"}),
 		"sinks/stdout":   {"./sinks$"},
 		"sinks/rabbitmq": {"./sinks$", "github.com/rabbitmq/amqp091-go", "golang.org/x/"},
 		"sinks/kafka":    {"./sinks$", "github.com/twmb/franz-go", "golang.org/x/"},

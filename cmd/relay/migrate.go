@@ -15,21 +15,27 @@ import (
 )
 
 func migrateCommand() *cobra.Command {
-	var printOnly bool
+	var printOnly, inbox bool
 	cmd := &cobra.Command{
 		Use:   "migrate",
-		Short: "Create or upgrade the outbox schema",
+		Short: "Create or upgrade the outbox schema, or the inbox schema",
 		Long: "Create or upgrade the outbox schema in the database at RELAY_DATABASE_URL.\n" +
+			"With --inbox, do that for the inbox schema instead, which belongs in a consumer's database.\n" +
 			"It is safe to repeat, to run from several places at once, and to run beside writers.",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if printOnly {
-				return migrate.Print(cmd.OutOrStdout(), "outbox")
+			schema := "outbox"
+			if inbox {
+				schema = "inbox"
 			}
-			return applySchema(cmd.Context(), cmd.OutOrStdout(), "outbox")
+			if printOnly {
+				return migrate.Print(cmd.OutOrStdout(), schema)
+			}
+			return applySchema(cmd.Context(), cmd.OutOrStdout(), schema)
 		},
 	}
 	cmd.Flags().BoolVar(&printOnly, "print", false, "print the SQL and do not connect")
+	cmd.Flags().BoolVar(&inbox, "inbox", false, "migrate the inbox schema, and not the outbox schema")
 	return cmd
 }
 

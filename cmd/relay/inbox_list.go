@@ -1,0 +1,128 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/outboxrelay/outbox-relay/internal/parked"
+	"github.com/outboxrelay/outbox-relay/internal/term"
+)
+
+const mostParkedListed, mostBodyShown = 1000, 4096
+
+func inboxListCommand() *cobra.Command {
+	var (
+		filter parked.Filter
+		after  int64
+		limit  int
+	)
+	cmd := &cobra.Command{
+		Use:   "list",
+		Short: "List parked messages, oldest first",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if limit < 1 || limit > mostParkedListed {
+				return fmt.Errorf("--limit is %d: expected 1 to %d, and --after for the next page", limit, mostParkedListed)
+			}
+			return withInbox(cmd, func(ctx context.Context, store parked.Store) error {
+				page, err := store.List(ctx, filter, after, limit)
+				if err != nil {
+					return err
+				}
+				return report(cmd, page, func(w io.Writer) error { return printParkedPage(w, page) })
+			})
+		},
+	}
+	addParkedFilter(cmd, &filter)
+	cmd.Flags().IntVar(&limit, "limit", 50, "the most messages to list")
+	cmd.Flags().Int64Var(&after, "after", 0, "start after this ID")
+	return cmd
+}
+
+func printParkedPage(w io.Writer, page parked.Page) error {
+	if len(page.Messages) == 0 {
+		_, err := fmt.Fprintln(w, "No parked messages found.")
+		return err
+	}
+	table := term.NewTable(w, "ID", "CONSUMER", "REASON", "NEXT", "PARKED", "MESSAGE", "KEY", "ERROR")
+	for _, m := range page.Messages {
+		firstLine, _, _ := strings.Cut(m.Error, "\n")
+		table.Row(m.ID, term.Cut(m.Consumer, 24), m.Reason, parkedNext(m), term.Time(m.ParkedAt),
+			term.Cut(m.MessageID, 36), term.Cut(m.Key.String(), 24), term.Cut(firstLine, 60))
+	}
+	err := table.Flush()
+	if err == nil && page.NextAfter != nil {
+		_, err = fmt.Fprintf(w, "There are more: add --after %d\n", *page.NextAfter)
+	}
+	return err
+}
+
+// parkedNext says who or what a message is waiting for.
+func parkedNext(m parked.Summary) string {
+	switch {
+	case m.RunAfter == nil:
+		return "operator"
+	case m.Behind != nil:
+		return fmt.Sprint("after ", *m.Behind)
+	}
+	return "consumer"
+}
+
+func inboxShowCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "show ID",
+		Short: "Show a parked message with its error, headers and body",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			ids, err := parkedIDs(args)
+			if err != nil {
+				return err
+			} else if len(ids) > 1 {
+				return errors.New("show takes one id")
+			}
+			return withInbox(cmd, func(ctx context.Context, store parked.Store) error {
+				m, err := store.Get(ctx, ids[0])
+				if err != nil {
+					return err
+				}
+				return report(cmd, m, func(w io.Writer) error { return printParked(w, m) })
+			})
+		},
+	}
+}
+
+func printParked(w io.Writer, m parked.Message) error {
+	table := term.NewTable(w)
+	table.Row("id", m.ID)
+	table.Row("consumer", m.Consumer)
+	table.Row("reason", m.Reason)
+	table.Row("next", parkedNext(m.Summary))
+	table.Row("parked", term.Time(m.ParkedAt))
+	table.Row("attempts", m.Attempts)
+	table.Row("message", m.MessageID)
+	table.Row("topic", m.Topic)
+	table.Row("key", m.Key)
+	table.Row("type", m.Type)
+	table.Row("content type", m.ContentType)
+	table.Row("headers", string(m.Headers))
+	if err := table.Flush(); err != nil {
+		return err
+	}
+	// Indented, so that their lines cannot pass for fields.
+	indent := func(text string) string { return "  " + strings.ReplaceAll(term.Block(text), "\n", "\n  ") + "\n" }
+	text := "\nerror\n" + indent(m.Error)
+	switch {
+	case m.Body == nil:
+		text += "\nno body\n"
+	case len(m.Body) > mostBodyShown:
+		text += fmt.Sprintf("\nbody, the first %d of %d bytes (--json has all)\n", mostBodyShown, len(m.Body)) + indent(m.Body[:mostBodyShown].String())
+	default:
+		text += "\nbody, " + term.Plural(len(m.Body), "byte") + "\n" + indent(m.Body.String())
+	}
+	_, err := io.WriteString(w, text)
+	return err
+}

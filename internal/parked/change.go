@@ -1,0 +1,126 @@
+package parked
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+)
+
+func (s Store) transact(ctx context.Context, work func(context.Context, pgx.Tx) error) error {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	err := pgx.BeginTxFunc(ctx, s.pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error { return work(ctx, tx) })
+	if errors.Is(err, context.DeadlineExceeded) {
+		return fmt.Errorf("gave up after %s, perhaps waiting for a consumer that is running the message; try again: %w", timeout, err)
+	}
+	return err
+}
+
+// requireAll fails if an id was not found, for instance because it has run meanwhile.
+func requireAll(ids, found []int64) error {
+	slices.Sort(found)
+	for _, id := range ids {
+		if _, ok := slices.BinarySearch(found, id); !ok {
+			return fmt.Errorf("%w %d, so nothing was changed", ErrNotFound, id)
+		}
+	}
+	return nil
+}
+
+// Retried counts what Retry did.
+type Retried struct {
+	Retried int `json:"retried"`
+	Behind  int `json:"behind"` // of those, how many follow a message that still waits for an operator
+}
+
+// Retry makes messages due now, with no attempts counted.
+func (s Store) Retry(ctx context.Context, f Filter) (r Retried, err error) {
+	err = s.transact(ctx, func(ctx context.Context, tx pgx.Tx) error {
+		rows, _ := tx.Query(ctx, `UPDATE inbox.parked p SET run_after = now(), attempts = 0 WHERE `+matches+` RETURNING id`,
+			f.IDs, f.Consumer, f.Reason)
+		found, err := pgx.CollectRows(rows, pgx.RowTo[int64])
+		if err != nil {
+			return err
+		}
+		if err := requireAll(f.IDs, found); err != nil {
+			return err
+		}
+		r.Retried = len(found)
+		return tx.QueryRow(ctx, `
+			SELECT count(*) FROM inbox.parked p
+			JOIN (SELECT consumer, key, min(id) AS id FROM inbox.parked WHERE run_after IS NULL GROUP BY 1, 2) stuck USING (consumer, key)
+			WHERE p.id = ANY ($1) AND stuck.id < p.id`, found).Scan(&r.Behind)
+	})
+	return r, err
+}
+
+// Discarded is a message that Discard deleted.
+type Discarded struct {
+	ID         int64  `json:"id"`
+	Reason     string `json:"reason"`
+	CopiesDone bool   `json:"later_copies_done"`
+}
+
+// A message owns its id unless it has none, another body has taken it, or it is
+// corrupt and a sound copy may follow. The claim has the body's digest, so that
+// another body under that id is a conflict, and is not dropped.
+const ownsItsID = `coalesce(claim_id = message_id AND reason <> 'corrupt', false)`
+
+// Discard deletes the messages, all or none, and claims the ids that they own.
+func (s Store) Discard(ctx context.Context, ids []int64) (discarded []Discarded, err error) {
+	err = s.transact(ctx, func(ctx context.Context, tx pgx.Tx) error {
+		// A consumer too locks the claim first and the row second.
+		_, err := tx.Exec(ctx, `
+			INSERT INTO inbox.claims (consumer, message_id, body_sha256)
+			SELECT consumer, claim_id, sha256(coalesce(body, '')) FROM inbox.parked WHERE id = ANY ($1) AND `+ownsItsID+` ORDER BY id
+			ON CONFLICT DO NOTHING`, ids)
+		if err != nil {
+			return err
+		}
+		rows, _ := tx.Query(ctx, `
+			WITH gone AS (DELETE FROM inbox.parked WHERE id = ANY ($1) RETURNING id, reason, `+ownsItsID+`)
+			SELECT * FROM gone ORDER BY id`, ids)
+		if discarded, err = pgx.CollectRows(rows, pgx.RowToStructByPos[Discarded]); err != nil {
+			return err
+		}
+		var found []int64
+		for _, d := range discarded {
+			found = append(found, d.ID)
+		}
+		return requireAll(ids, found)
+	})
+	return discarded, err
+}
+
+// Expired counts what Expire did.
+type Expired struct {
+	Deleted          int64 `json:"deleted"`
+	RetentionSeconds int64 `json:"retention_seconds"`
+}
+
+// Expire deletes the old claims in batches, and after each rests as long as it
+// took. It stops early if it meets a consumer that is doing the same.
+func (s Store) Expire(ctx context.Context) (e Expired, err error) {
+	const batch = 1000
+	for {
+		start, deleted := time.Now(), int64(0)
+		err := s.transact(ctx, func(ctx context.Context, tx pgx.Tx) error {
+			return tx.QueryRow(ctx, `SELECT inbox.expire($1), extract(epoch FROM retention)::bigint FROM inbox.settings`, batch).
+				Scan(&deleted, &e.RetentionSeconds)
+		})
+		if err != nil {
+			return e, err
+		}
+		if e.Deleted += deleted; deleted < batch {
+			return e, nil
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(time.Since(start)):
+		}
+	}
+}

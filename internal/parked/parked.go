@@ -1,0 +1,116 @@
+// Package parked is an operator's view of an inbox: it lists, retries and
+// discards parked messages, and deletes old claims.
+package parked
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+	"unicode/utf8"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+)
+
+// timeout bounds one transaction, which may have to wait for a running handler.
+const timeout = time.Minute
+
+// Reasons are the values of inbox.parked.reason.
+var Reasons = []string{"failed", "crashed", "waiting", "no_id", "corrupt", "conflict", "too_old"}
+
+// ErrNotFound means that an id is not in inbox.parked. Nothing was changed.
+var ErrNotFound = errors.New("no parked message has the id")
+
+// Store works on the inbox of one database.
+type Store struct{ pool *pgxpool.Pool }
+
+// New makes a Store.
+func New(pool *pgxpool.Pool) Store { return Store{pool} }
+
+// Filter chooses messages. A field left at zero matches any.
+type Filter struct {
+	IDs              []int64
+	Consumer, Reason string
+}
+
+const (
+	matches = `($1::bigint[] IS NULL OR p.id = ANY ($1)) AND $2::text IN ('', p.consumer) AND $3::text IN ('', p.reason)`
+	// firstOfKey is the oldest parked message of p's key.
+	firstOfKey = `(SELECT f.id FROM inbox.parked f WHERE f.consumer = p.consumer AND sha256(f.key) = sha256(p.key) ORDER BY f.id LIMIT 1)`
+
+	summaryColumns = `p.id, p.consumer, p.reason, coalesce(p.error, ''), p.attempts, p.parked_at, p.run_after,
+		nullif(` + firstOfKey + `, p.id), coalesce(p.message_id, ''), coalesce(p.topic, ''), p.key, coalesce(p.type, '')`
+)
+
+// Bytes is a string in JSON, or {"base64": "..."} if it is not UTF-8.
+type Bytes []byte
+
+func (b Bytes) String() string { return string(b) }
+
+// MarshalJSON implements json.Marshaler.
+func (b Bytes) MarshalJSON() ([]byte, error) {
+	switch {
+	case b == nil:
+		return []byte("null"), nil
+	case utf8.Valid(b):
+		return json.Marshal(string(b))
+	}
+	return json.Marshal(map[string][]byte{"base64": b})
+}
+
+// Summary is a parked message without its bulk.
+type Summary struct {
+	ID        int64      `json:"id"`
+	Consumer  string     `json:"consumer"`
+	Reason    string     `json:"reason"`
+	Error     string     `json:"error"`
+	Attempts  int        `json:"attempts"`
+	ParkedAt  time.Time  `json:"parked_at"`
+	RunAfter  *time.Time `json:"run_after"` // nil: it waits for an operator
+	Behind    *int64     `json:"behind"`    // the oldest parked message of its key, if that is another
+	MessageID string     `json:"message_id"`
+	Topic     string     `json:"topic"`
+	Key       Bytes      `json:"key"`
+	Type      string     `json:"type"`
+}
+
+// Message is a parked message, whole.
+type Message struct {
+	Summary
+	ContentType string          `json:"content_type"`
+	Headers     json.RawMessage `json:"headers"`
+	Body        Bytes           `json:"body"`
+}
+
+// Page is a part of the list.
+type Page struct {
+	Messages  []Summary `json:"messages"`
+	NextAfter *int64    `json:"next_after"` // nil on the last page
+}
+
+// List returns up to limit messages with ids above after, oldest first.
+func (s Store) List(ctx context.Context, f Filter, after int64, limit int) (page Page, err error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	rows, _ := s.pool.Query(ctx, `SELECT `+summaryColumns+` FROM inbox.parked p WHERE `+matches+` AND p.id > $4 ORDER BY p.id LIMIT $5`,
+		f.IDs, f.Consumer, f.Reason, after, limit+1)
+	if page.Messages, err = pgx.CollectRows(rows, pgx.RowToStructByPos[Summary]); len(page.Messages) > limit {
+		page.Messages, page.NextAfter = page.Messages[:limit], &page.Messages[limit-1].ID
+	}
+	return page, err
+}
+
+// Get returns one message.
+func (s Store) Get(ctx context.Context, id int64) (Message, error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	rows, _ := s.pool.Query(ctx, `SELECT `+summaryColumns+`, coalesce(p.content_type, ''), coalesce(p.headers, '{}'), p.body
+		FROM inbox.parked p WHERE p.id = $1`, id)
+	m, err := pgx.CollectOneRow(rows, pgx.RowToStructByPos[Message])
+	if errors.Is(err, pgx.ErrNoRows) {
+		err = fmt.Errorf("%w %d", ErrNotFound, id)
+	}
+	return m, err
+}
