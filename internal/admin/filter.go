@@ -1,0 +1,131 @@
+package admin
+
+import (
+	"slices"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"github.com/google/uuid"
+	"github.com/jackc/pgx/v5"
+)
+
+const maxIDs = 10_000
+
+// Filter selects the messages that match all of its fields that are set.
+type Filter struct {
+	Destination string    `json:"destination,omitempty"` // empty means all
+	IDs         []string  `json:"ids,omitempty"`
+	Statuses    []string  `json:"statuses,omitempty"`
+	Topic       string    `json:"topic,omitempty"`
+	Key         *string   `json:"key,omitempty"`
+	Since       time.Time `json:"since,omitzero"` // Message.Time is at or after this
+	Until       time.Time `json:"until,omitzero"` // and before this
+	// Reason is exactly that of a Group.
+	Reason *string `json:"reason,omitempty"`
+	// Error is any part of the last error or of its Group's reason, in any case.
+	Error string `json:"error,omitempty"`
+}
+
+// ParseID reads a message id as people paste it, and returns its usual form.
+func ParseID(text string) (string, error) {
+	id, err := uuid.Parse(strings.Trim(text, " \t\r\n\"',\uFEFF"))
+	if err != nil {
+		return "", invalid("%.60q is not a message id: expected a UUID", text)
+	}
+	return id.String(), nil
+}
+
+// checkText refuses what a text column cannot hold.
+func checkText(texts ...string) error {
+	for _, text := range texts {
+		if !utf8.ValidString(text) || strings.Contains(text, "\x00") {
+			return invalid("%.60q is not valid: expected UTF-8 with no zero byte", text)
+		}
+	}
+	return nil
+}
+
+func orEmpty(text *string) string {
+	if text == nil {
+		return ""
+	}
+	return *text
+}
+
+// cleaned checks the filter, and returns it with its ids and statuses in their usual form.
+func (f Filter) cleaned() (Filter, error) {
+	if len(f.IDs) > maxIDs {
+		return f, invalid("%d ids are over the limit of %d: give fewer, or use a filter", len(f.IDs), maxIDs)
+	}
+	if !f.Until.IsZero() && !f.Since.Before(f.Until) {
+		return f, invalid("the time range is empty: since must be before until")
+	}
+	var ids, statuses []string
+	for _, text := range f.IDs {
+		id, err := ParseID(text)
+		if err != nil {
+			return f, err
+		}
+		ids = append(ids, id)
+	}
+	for _, text := range f.Statuses {
+		status := strings.ToLower(strings.TrimSpace(text))
+		if !slices.Contains(Statuses, status) {
+			return f, invalid("%.60q is not a status: expected one of %s", text, strings.Join(Statuses, ", "))
+		}
+		statuses = append(statuses, status)
+	}
+	slices.Sort(ids)
+	f.IDs, f.Statuses = slices.Compact(ids), statuses
+	return f, checkText(f.Destination, f.Topic, f.Error, orEmpty(f.Key), orEmpty(f.Reason))
+}
+
+func (f Filter) wants(status string) bool {
+	return len(f.Statuses) == 0 || slices.Contains(f.Statuses, status)
+}
+
+// where is the filter as a condition on outbox.messages, for use with args.
+// The concatenations keep it from suggesting an index: each statement names
+// its own range.
+func (f Filter) where() string {
+	sql := `true`
+	add := func(set bool, condition string) {
+		if set {
+			sql += ` AND ` + condition
+		}
+	}
+	add(f.Destination != "", `destination || '' = @only_destination`)
+	add(len(f.Statuses) > 0, `status || '' = ANY (@statuses::text[])`)
+	add(f.Topic != "", `topic = @topic`)
+	add(f.Key != nil, `key || '' = @key::text`)
+	add(!f.Since.IsZero(), timeSQL+` >= @since`)
+	add(!f.Until.IsZero(), timeSQL+` < @until`)
+	add(f.Reason != nil, reasonSQL+` = @reason`)
+	add(f.Error != "", `(strpos(lower(last_error), lower(@error)) > 0 OR strpos(lower(`+reasonSQL+`), lower(@error)) > 0)`)
+	return sql
+}
+
+func (f Filter) args(destination string) pgx.NamedArgs {
+	return pgx.NamedArgs{
+		"destination": destination, "only_destination": f.Destination, "ids": f.IDs, "statuses": f.Statuses,
+		"topic": f.Topic, "key": f.Key, "since": f.Since, "until": f.Until, "reason": f.Reason, "error": f.Error,
+	}
+}
+
+const keyLane = `(hashtext(@key::text COLLATE "C") & 31)::smallint`
+
+// unfinishedSQL reads the matching rows of one unfinished status through its
+// partial index. tail may add conditions, an order and a limit; for pending
+// rows it applies to each lane.
+func (f Filter) unfinishedSQL(status, tail string) string {
+	sql := `SELECT ` + messageColumns + `, ` + reasonSQL + ` FROM outbox.messages
+		WHERE destination = @destination AND status = '` + status + `' AND ` + f.where()
+	switch {
+	case status == "pending" && f.Key == nil:
+		return `SELECT m.* FROM generate_series(0, 31) l (n), LATERAL (` + sql + ` AND lane = l.n::smallint ` + tail + `) m`
+	case status != "scheduled" && f.Key != nil:
+		sql += ` AND lane = ` + keyLane + ` AND key = @key::text`
+	}
+	return sql + ` ` + tail
+}

@@ -1,0 +1,198 @@
+package admin
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/google/uuid"
+	"github.com/jackc/pgx/v5"
+
+	"github.com/outboxrelay/outbox-relay/internal/term"
+)
+
+// maxPlan bounds the messages of one action, at 32 bytes of memory each.
+const maxPlan = 1_000_000
+
+// Plan is what an action would change. Apply changes these messages and no others.
+type Plan struct {
+	Verb Verb `json:"action"`
+	// At is when it was made, by the database's clock. As a filter's Until, it
+	// keeps messages that were written later out of a second preview.
+	At      time.Time  `json:"at"`
+	Total   int64      `json:"total"`
+	Reasons []Group    `json:"reasons"` // the largest first, 100 at most
+	Ages    []AgeGroup `json:"ages"`    // the youngest first
+	// Expired counts the matches that are left out because expires_at has passed.
+	Expired int64 `json:"expired"`
+	// Refused lists the ids that were asked for and are left out.
+	Refused []Refusal `json:"refused"`
+
+	filter  Filter
+	targets map[string][]target // by destination, in seq order
+	groups  grouping
+}
+
+// AgeGroup counts messages by the age of their Time.
+type AgeGroup struct {
+	Age      string `json:"age"`
+	Messages int64  `json:"messages"`
+}
+
+var (
+	ageNames  = []string{"under 1h", "1h to 1d", "1d to 7d", "over 7d"}
+	ageLimits = []time.Duration{time.Hour, 24 * time.Hour, 7 * 24 * time.Hour}
+)
+
+// Refusal says why an action leaves a message alone.
+type Refusal struct {
+	ID  string `json:"id"`
+	Why string `json:"why"`
+}
+
+type target struct {
+	id   uuid.UUID
+	seq  int64
+	lane int
+}
+
+// scopes gives the statuses that each verb can change, and those that it takes
+// when a filter names neither ids nor statuses.
+var scopes = map[Verb]struct{ possible, usual []string }{
+	Retry:   {[]string{"dead", "retrying"}, []string{"dead", "retrying"}},
+	Discard: {unfinishedStatuses, []string{"dead"}},
+	Replay:  {[]string{"sent"}, []string{"sent"}},
+}
+
+// Preview finds the messages that a verb would change. Without ids or statuses,
+// a retry takes dead and retrying messages, and a discard dead ones.
+func (a *Admin) Preview(ctx context.Context, verb Verb, f Filter) (*Plan, error) {
+	f, err := f.cleaned()
+	if err != nil {
+		return nil, err
+	}
+	scope, known := scopes[verb]
+	if !known {
+		return nil, invalid("%.60q is not an action: expected retry, discard or replay", verb)
+	}
+	for _, status := range f.Statuses {
+		if !slices.Contains(scope.possible, status) {
+			return nil, invalid("%s does not take %s messages, only %s", verb, status, strings.Join(scope.possible, ", "))
+		}
+	}
+	if len(f.Statuses) == 0 {
+		if f.Statuses = scope.usual; len(f.IDs) > 0 {
+			f.Statuses = scope.possible
+		}
+	}
+
+	p := &Plan{Verb: verb, Refused: []Refusal{}, filter: f, targets: map[string][]target{}, groups: grouping{}}
+	for _, name := range ageNames {
+		p.Ages = append(p.Ages, AgeGroup{Age: name})
+	}
+	if err := a.transact(ctx, reading, func(b *pgx.Batch) { oneRow(b.Queue(`SELECT now()`), instant{&p.At}) }); err != nil {
+		return nil, err
+	}
+	if len(f.IDs) > 0 {
+		err = a.planIDs(ctx, p)
+	} else {
+		err = a.planMatches(ctx, p)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if p.Total > maxPlan {
+		return nil, invalid("over %s match: take them in parts, by time and the oldest first", term.Plural(maxPlan, "message"))
+	}
+	for _, targets := range p.targets {
+		slices.SortFunc(targets, func(x, y target) int { return cmp.Compare(x.seq, y.seq) })
+	}
+	p.Reasons = p.groups.largestFirst(false)
+	return p, nil
+}
+
+// add reports false for a message that must not be sent any more.
+func (p *Plan) add(m *Message, reason string) bool {
+	if p.Verb != Discard && !m.ExpiresAt.IsZero() && !m.ExpiresAt.After(p.At) {
+		p.Expired++
+		return false
+	}
+	if p.Total++; p.Total <= maxPlan {
+		p.targets[m.Destination] = append(p.targets[m.Destination], target{uuid.MustParse(m.ID), m.Seq, m.lane})
+	}
+	age, _ := slices.BinarySearch(ageLimits, p.At.Sub(m.Time))
+	p.Ages[age].Messages++
+	if p.Verb != Replay {
+		p.groups.add(reason, m)
+	}
+	return true
+}
+
+func (a *Admin) planIDs(ctx context.Context, p *Plan) error {
+	anyStatus := p.filter
+	anyStatus.Statuses = nil
+	messages, reasons, err := a.byID(ctx, anyStatus)
+	if err != nil {
+		return err
+	}
+	taken, why := map[string]string{}, map[string]string{}
+	for i := range messages {
+		switch m := &messages[i]; {
+		case !p.filter.wants(m.Status):
+			why[m.ID] = fmt.Sprintf("it is %s, not %s", m.Status, strings.Join(p.filter.Statuses, " or "))
+		case taken[m.ID] != "":
+			return invalid("%s is in both the destinations %q and %q: name one", m.ID, m.Destination, taken[m.ID])
+		case p.add(m, reasons[i]):
+			taken[m.ID] = m.Destination
+		default:
+			why[m.ID] = "it expired at " + term.Time(m.ExpiresAt)
+		}
+	}
+	for _, id := range p.filter.IDs {
+		if taken[id] == "" {
+			p.Refused = append(p.Refused, Refusal{id, cmp.Or(why[id], "no such message was found")})
+		}
+	}
+	return nil
+}
+
+func (a *Admin) planMatches(ctx context.Context, p *Plan) error {
+	f := p.filter
+	destinations, err := a.destinationsOf(ctx, f.Destination)
+	if err != nil {
+		return err
+	}
+	if p.Verb == Replay {
+		// Page by page, so that no statement holds a snapshot for long.
+		for from := finalStart; ; {
+			page, err := a.page(ctx, f, destinations, from, searchBudget)
+			if err != nil {
+				return err
+			}
+			for i := range page.Messages {
+				p.add(&page.Messages[i], "")
+			}
+			if page.Next == "" || p.Total > maxPlan {
+				return nil
+			}
+			if from, err = parsePosition(page.Next); err != nil {
+				return err
+			}
+		}
+	}
+	return a.transact(ctx, reading, func(b *pgx.Batch) {
+		var m Message
+		var reason string
+		for _, destination := range destinations {
+			for _, status := range unfinishedStatuses {
+				if f.wants(status) {
+					eachRow(b.Queue(f.unfinishedSQL(status, `OFFSET 0`), f.args(destination)),
+						append(m.fields(), &reason), func() { p.add(&m, reason) })
+				}
+			}
+		}
+	})
+}

@@ -1,0 +1,124 @@
+package admin
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/outboxrelay/outbox-relay/internal/term"
+)
+
+// stalledAfter is how long pending rows may wait while nothing is sent.
+const stalledAfter = time.Minute
+
+// Overview is the state of every destination, or of one.
+type Overview struct {
+	At           time.Time `json:"at"` // by the database's clock
+	Destinations []Status  `json:"destinations"`
+	More         bool      `json:"more"` // some destinations were left out
+}
+
+// Status is the state of one destination.
+type Status struct {
+	Destination string           `json:"destination"`
+	Counts      map[string]Count `json:"counts"` // has each of Statuses
+	// Backlog is the pending, retrying and held rows.
+	Backlog Count `json:"backlog"`
+	// OldestSeconds is the age of the oldest of them that was counted.
+	OldestSeconds float64 `json:"oldest_seconds"`
+	// The rates cover the last minute at most, and come from the rows that are
+	// still in the table.
+	InPerSecond    float64 `json:"in_per_second"`
+	OutPerSecond   float64 `json:"out_per_second"`
+	RatesEstimated bool    `json:"rates_estimated"`
+	// DrainSeconds is when no row will be pending at these rates, or nil for never.
+	DrainSeconds *float64  `json:"drain_seconds"`
+	LastSentAt   time.Time `json:"last_sent_at,omitzero"`
+	BlockedKeys  Count     `json:"blocked_keys"`
+
+	Relays     int       `json:"relays"`      // connected now
+	EverServed bool      `json:"ever_served"` // a relay has started for it at some time
+	Paused     *Action   `json:"paused"`
+	Problems   []Problem `json:"problems"`
+
+	oldestPending time.Duration
+}
+
+// Problem is something about a destination that needs an operator.
+type Problem struct {
+	// Kind is never_served, no_relay, paused, stalled, dead or retrying.
+	Kind string `json:"kind"`
+	Text string `json:"text"`
+	Next string `json:"next"` // what to do
+}
+
+// Status measures one destination, or all if the name is empty.
+func (a *Admin) Status(ctx context.Context, destination string) (*Overview, error) {
+	if err := checkText(destination); err != nil {
+		return nil, err
+	}
+	overview := &Overview{Destinations: []Status{}}
+	names := []string{destination}
+	if destination == "" {
+		var err error
+		if names, overview.More, err = a.Destinations(ctx); err != nil {
+			return nil, err
+		}
+	}
+
+	var connections, served []string
+	measures := make([]measure, len(names))
+	err := a.transact(ctx, reading, func(b *pgx.Batch) {
+		var name string
+		oneRow(b.Queue(`SELECT now()`), instant{&overview.At})
+		eachRow(b.Queue(connectionsSQL), []any{&name}, func() { connections = append(connections, name) })
+		eachRow(b.Queue(destinationsIn("lanes", `true`), maxDestinations), []any{&name}, func() { served = append(served, name) })
+		for i, name := range names {
+			measures[i].queue(b, name)
+		}
+	})
+	if err != nil {
+		return nil, err
+	}
+	for i, name := range names {
+		s := measures[i].status(name, overview.At)
+		s.Relays = countRelays(name, connections)
+		s.findProblems(overview.At, served)
+		overview.Destinations = append(overview.Destinations, s)
+	}
+	return overview, nil
+}
+
+func (s *Status) findProblems(now time.Time, served []string) {
+	s.Problems = []Problem{}
+	add := func(kind, next, format string, args ...any) {
+		s.Problems = append(s.Problems, Problem{kind, fmt.Sprintf(format, args...), next})
+	}
+	name := term.Word(s.Destination)
+	waiting := s.Backlog.N+s.Counts["scheduled"].N > 0
+	// A pooler can hide a relay's name, but not its work.
+	sending := now.Sub(s.LastSentAt) < stalledAfter
+	switch {
+	case !s.EverServed && s.Relays == 0 && (waiting || s.Counts["sent"].N+s.Counts["discarded"].N == 0):
+		next := "start one with RELAY_DESTINATION=" + name + ", or correct the writer"
+		if nearest := Nearest(s.Destination, served); nearest != "" {
+			next = "is it a misspelling of " + term.Word(nearest) + "? If not, start a relay with RELAY_DESTINATION=" + name
+		}
+		add("never_served", next, "no relay has ever served this destination")
+	case s.Relays == 0 && waiting && !(sending && s.oldestPending < stalledAfter/6):
+		add("no_relay", "start `relay run` with RELAY_DESTINATION="+name, "messages wait, and no relay is connected")
+	case s.Paused == nil && s.oldestPending >= stalledAfter && !sending:
+		add("stalled", "the relay's /readyz names the cause; `relay doctor` tests the broker",
+			"nothing was sent in the last minute, and a message has waited %s", term.Duration(s.oldestPending))
+	}
+	if s.Paused != nil {
+		add("paused", "relay resume --destination "+name, "paused %s ago %s", term.Duration(now.Sub(s.Paused.At)), s.Paused.by())
+	}
+	for _, status := range []string{"dead", "retrying"} {
+		if count := s.Counts[status]; count.N > 0 {
+			add(status, "relay list --destination "+name+" --status "+status, "%s %s", count, status)
+		}
+	}
+}
