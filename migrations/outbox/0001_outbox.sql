@@ -89,7 +89,7 @@ CREATE TABLE outbox.messages (
     vacuum_truncate = off
 );
 
--- Beside the primary key, a row is in at most two of these at a time.
+-- Beside the primary key, a sent row is in at most two of these.
 CREATE INDEX messages_pending ON outbox.messages (destination, lane, seq)
     WHERE status = 'pending';
 CREATE INDEX messages_scheduled ON outbox.messages (destination, deliver_at, seq)
@@ -103,6 +103,9 @@ CREATE INDEX messages_final ON outbox.messages (destination, coalesce(sent_at, c
 -- For operators alone, who look for a message by its key.
 CREATE INDEX messages_final_by_key ON outbox.messages (key, seq)
     WHERE status IN ('sent', 'discarded', 'expired', 'unconfirmed') AND key IS NOT NULL;
+-- For operators too, so that the few that were not sent need no search among the many that were.
+CREATE INDEX messages_unsent ON outbox.messages (destination, status, coalesce(sent_at, closed_at, created_at))
+    WHERE status IN ('discarded', 'expired', 'unconfirmed');
 
 -- A relay locks a lane's row to work on its messages. Whatever makes an old
 -- message pending again raises the generation and notes the lowest such seq.
