@@ -42,15 +42,20 @@ func SharedPostgres(t testing.TB) *Postgres {
 
 // StartPostgres starts a new server. Each setting has the form name=value.
 func StartPostgres(ctx context.Context, settings ...string) (*Postgres, error) {
+	return startPostgres(ctx, settings, "initdb", "--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync")
+}
+
+// startPostgres fills the data folder by running fill, a program and its arguments.
+func startPostgres(ctx context.Context, settings []string, fill ...string) (*Postgres, error) {
 	p := &Postgres{}
 	p.makeTemplate = sync.OnceValue(p.migrateTemplate)
-	if err := p.launch(ctx, "postgres", func(ctx context.Context) error { return p.prepare(ctx, settings) }); err != nil {
+	if err := p.launch(ctx, "postgres", func(ctx context.Context) error { return p.prepare(ctx, settings, fill) }); err != nil {
 		return nil, err
 	}
 	return p, nil
 }
 
-func (p *Postgres) prepare(ctx context.Context, settings []string) error {
+func (p *Postgres) prepare(ctx context.Context, settings, fill []string) error {
 	// Some systems link only a few of the programs into PATH.
 	initdb, err := filepath.EvalSymlinks(initdbProgram.find())
 	if err != nil {
@@ -81,7 +86,7 @@ func (p *Postgres) prepare(ctx context.Context, settings []string) error {
 	p.command = func() *exec.Cmd { return command("postgres", args...) }
 	p.probe = func(ctx context.Context) error { return p.Exec(ctx, "postgres", "SELECT 1") }
 	p.stopSignal = syscall.SIGINT // SIGTERM would wait for clients to leave
-	return p.workspace.run(ctx, "initdb", command("initdb", "--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"))
+	return p.workspace.run(ctx, fill[0], command(fill[0], fill[1:]...))
 }
 
 // unprivilegedOwner gives dir to the user nobody if this is root, as whom

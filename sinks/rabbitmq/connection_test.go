@@ -7,8 +7,6 @@ import (
 	"fmt"
 	"log/slog"
 	"net/http"
-	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -167,9 +165,7 @@ func TestFailover(t *testing.T) {
 
 func TestTLS(t *testing.T) {
 	t.Parallel()
-	plugins := filepath.Join(broker.Dir(), "enabled_plugins")
-	require.NoError(t, os.WriteFile(plugins, []byte("[rabbitmq_management,rabbitmq_auth_mechanism_ssl]."), 0o600))
-	ctl(t, "eval", fmt.Sprintf("{ok, _, _} = rabbit_plugins:ensure(%q).", plugins))
+	require.NoError(t, broker.EnablePlugin(t.Context(), "rabbitmq_auth_mechanism_ssl"))
 	v := newVhost(t)
 	v.queue("q", nil)
 	v.user(testenv.ClientName, "unused", ".*")

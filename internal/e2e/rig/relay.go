@@ -165,3 +165,9 @@ func (p *Relay) PeakMemory() int {
 	require.NoError(p.t, err)
 	return peakKiB * KiB
 }
+
+// AwaitLog waits until the relay has printed the text.
+func (p *Relay) AwaitLog(text string) {
+	p.t.Helper()
+	Await(p.t, "the relay to log "+text, func() bool { p.RequireRunning(); return strings.Contains(p.Log(), text) })
+}
