@@ -1,7 +1,10 @@
 package audit
 
 import (
+	"bufio"
 	"crypto/sha256"
+	"fmt"
+	"io"
 	"slices"
 	"sync"
 )
@@ -62,4 +65,14 @@ func (l *Log) snapshot() []write {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return slices.Clone(l.writes)
+}
+
+// Dump writes a line for each row, in the log's order: id, key and fate.
+func (l *Log) Dump(out io.Writer) error {
+	buffered := bufio.NewWriter(out)
+	fates := [...]string{InDoubt: "in doubt", Committed: "committed", RolledBack: "rolled back"}
+	for _, w := range l.snapshot() {
+		fmt.Fprintf(buffered, "%s\t%s\t%s\n", w.id, w.key, fates[w.fate])
+	}
+	return buffered.Flush()
 }

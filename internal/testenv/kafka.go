@@ -28,7 +28,7 @@ type lifecycle interface {
 	Close()
 }
 
-// Kafka is a one-node Apache Kafka cluster that creates no topic by itself.
+// Kafka is an Apache Kafka node that creates no topic by itself.
 type Kafka struct {
 	lifecycle
 	classPath string
@@ -54,23 +54,27 @@ func StartKafka(ctx context.Context, properties ...string) (*Kafka, error) {
 	} else if err != nil {
 		return nil, err
 	}
+	controllerPort, err := FreePort()
+	if err != nil {
+		return nil, err
+	}
+	return startKafkaNode(ctx, controllerPort, properties)
+}
+
+func startKafkaNode(ctx context.Context, controllerPort int, properties []string) (*Kafka, error) {
 	jars, err := kafkaJars()
 	if err != nil {
 		return nil, err
 	}
 	s := &server{}
 	k := &Kafka{lifecycle: s, classPath: filepath.Join(jars, "*")}
-	if err := s.launch(ctx, "kafka", func(ctx context.Context) error { return k.prepare(ctx, s, properties) }); err != nil {
+	if err := s.launch(ctx, "kafka", func(ctx context.Context) error { return k.prepare(ctx, s, controllerPort, properties) }); err != nil {
 		return nil, err
 	}
 	return k, nil
 }
 
-func (k *Kafka) prepare(ctx context.Context, s *server, properties []string) error {
-	controllerPort, err := FreePort()
-	if err != nil {
-		return err
-	}
+func (k *Kafka) prepare(ctx context.Context, s *server, controllerPort int, properties []string) error {
 	const file = "server.properties"
 	if err := s.workspace.writeLines(file, kafkaProperties(s.Addr(), loopback(controllerPort), properties)...); err != nil {
 		return err
@@ -149,8 +153,9 @@ func (k *Kafka) AddTopic(ctx context.Context, name string, partitions int32, con
 	for key, value := range configs {
 		values[key] = &value
 	}
+	const defaultReplicas = -1
 	return k.admin(ctx, func(ctx context.Context, admin *kadm.Client) error {
-		if _, err := admin.CreateTopic(ctx, partitions, 1, values, name); err != nil {
+		if _, err := admin.CreateTopic(ctx, partitions, defaultReplicas, values, name); err != nil {
 			return fmt.Errorf("create topic %s: %w", name, err)
 		}
 		for {

@@ -37,16 +37,31 @@ func SharedRabbitMQ(t testing.TB) *RabbitMQ {
 
 // StartRabbitMQ starts a new node, with confLines at the end of its rabbitmq.conf.
 func StartRabbitMQ(ctx context.Context, confLines ...string) (*RabbitMQ, error) {
+	epmdPort, err := FreePort()
+	if err != nil {
+		return nil, err
+	}
+	return startRabbitMQNode(ctx, erlangNode{name: "rabbit@localhost", cookie: rand.Text(), epmdPort: epmdPort, runsEpmd: true}, confLines)
+}
+
+// erlangNode says how nodes find each other. A cluster shares a cookie and a port mapper.
+type erlangNode struct {
+	name, cookie string
+	epmdPort     int
+	runsEpmd     bool
+}
+
+func startRabbitMQNode(ctx context.Context, node erlangNode, confLines []string) (*RabbitMQ, error) {
 	r := &RabbitMQ{}
-	if err := r.launch(ctx, "rabbitmq", func(context.Context) error { return r.prepare(confLines) }); err != nil {
+	if err := r.launch(ctx, "rabbitmq", func(context.Context) error { return r.prepare(node, confLines) }); err != nil {
 		return nil, err
 	}
 	return r, nil
 }
 
-func (r *RabbitMQ) prepare(confLines []string) error {
-	var epmdPort, distPort int
-	if err := freePorts(&epmdPort, &distPort, &r.managementPort); err != nil {
+func (r *RabbitMQ) prepare(node erlangNode, confLines []string) error {
+	var distPort int
+	if err := freePorts(&distPort, &r.managementPort); err != nil {
 		return err
 	}
 	w, epmd := r.workspace, epmdProgram.find()
@@ -55,13 +70,13 @@ func (r *RabbitMQ) prepare(confLines []string) error {
 		"PATH=" + filepath.Dir(epmd) + ":" + os.Getenv("PATH"),
 		"HOME=" + w.Dir(),
 		"LANG=C.UTF-8",
-		"ERL_EPMD_PORT=" + strconv.Itoa(epmdPort),
+		"ERL_EPMD_PORT=" + strconv.Itoa(node.epmdPort),
 		"ERL_EPMD_ADDRESS=127.0.0.1",
 		// Every Erlang program gets these: few threads, no spinning, loopback only.
 		"ERL_AFLAGS=+S 2:2 +SDcpu 1:1 +sbwt none +sbwtdcpu none +sbwtdio none -start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
 		"RABBITMQ_SERVER_ERL_ARGS=-noinput",
 		"RABBITMQ_ALLOW_INPUT=true", // the start script then becomes the node instead of its parent
-		"RABBITMQ_NODENAME=rabbit@localhost",
+		"RABBITMQ_NODENAME=" + node.name,
 		"RABBITMQ_DIST_PORT=" + strconv.Itoa(distPort),
 		"RABBITMQ_CTL_DIST_PORT_MIN=0",
 		"RABBITMQ_CTL_DIST_PORT_MAX=0",
@@ -84,15 +99,18 @@ func (r *RabbitMQ) prepare(confLines []string) error {
 	if err := errors.Join(
 		w.writeLines("rabbitmq.conf", conf...),
 		w.writeLines("enabled_plugins", "[rabbitmq_management,rabbitmq_consistent_hash_exchange]."),
-		w.writeLines(".erlang.cookie", rand.Text()),
+		w.writeLines(".erlang.cookie", node.cookie),
 	); err != nil {
 		return err
 	}
 	r.command = func() *exec.Cmd { return r.script("rabbitmq-server") }
 	r.probe = r.ping
+	if !node.runsEpmd {
+		return nil
+	}
 
 	// Left to itself, Erlang starts a port mapper that outlives the node.
-	_, err := w.Spawn("epmd", exec.Command(epmd, "-address", "127.0.0.1", "-port", strconv.Itoa(epmdPort)))
+	_, err := w.Spawn("epmd", exec.Command(epmd, "-address", "127.0.0.1", "-port", strconv.Itoa(node.epmdPort)))
 	return err
 }
 

@@ -1,0 +1,146 @@
+package audit
+
+import (
+	"slices"
+	"time"
+)
+
+// The further kinds of violation that JudgeRun finds.
+const (
+	Stuck           Kind = "still unsent after everything was healed"
+	Charged         Kind = "was charged an attempt, though nothing was wrong with it"
+	NoEffect        Kind = "arrived, but had no effect"
+	DoubleEffect    Kind = "had more than one effect"
+	StrayEffect     Kind = "had an effect, but never arrived"
+	EffectReordered Kind = "had its effect after a later message of its key"
+	Flood           Kind = "was one duplicate more than a fault may cause"
+)
+
+// Delivery is an arrival at a consumer that can itself fail.
+type Delivery struct {
+	Arrival
+	At time.Time
+	// Redelivered means that a consumer may have been given this very copy before.
+	Redelivered bool
+}
+
+// Run is the evidence of a run with faults, consumers and an operator, taken
+// after it was healed and given time to finish.
+type Run struct {
+	Log        *Log
+	Deliveries []Delivery // in order for each key
+	Effects    []string   // message ids, in the order in which handlers ran and committed
+
+	Statuses   map[string]string    // by id, of the rows that are not sent
+	Attempted  []string             // the ids of rows that were charged an attempt
+	Unsendable map[string]bool      // the ids of rows that were written to fail
+	Discards   map[string]time.Time // by id, when the operator first asked
+
+	Faults             []time.Time // when each began, in order
+	DuplicatesPerFault int         // the most that may follow one fault, before the next
+}
+
+// RunVerdict is the result of JudgeRun. Its Duplicates leave out Redeliveries.
+type RunVerdict struct {
+	Verdict
+	Effects        int
+	Redeliveries   int // repeats that a consumer's own failure can explain
+	MostDuplicates int // after any one fault
+}
+
+// JudgeRun is Judge with more demands: each committed row had exactly one
+// effect, in its key's order, unless the operator discarded it.
+func JudgeRun(run Run) RunVerdict {
+	arrivals := make([]Arrival, len(run.Deliveries))
+	firstAt := make(map[string]time.Time, len(run.Deliveries))
+	for i, d := range run.Deliveries {
+		arrivals[i] = d.Arrival
+		if _, seen := firstAt[d.ID]; !seen {
+			firstAt[d.ID] = d.At
+		}
+	}
+	v := RunVerdict{Verdict: Judge(run.Log, arrivals, run.Statuses), Effects: len(run.Effects)}
+	writes := run.Log.snapshot()
+	v.checkRows(run, writes, firstAt)
+	v.checkEffects(run.Effects, writes, firstAt)
+	v.checkDuplicates(run)
+	return v
+}
+
+func (v *RunVerdict) checkRows(run Run, writes []write, firstAt map[string]time.Time) {
+	heldUntil := map[string]time.Time{} // by key
+	for _, w := range writes {
+		if w.fate != Committed {
+			continue
+		}
+		if at, arrived := firstAt[w.id]; arrived && at.Before(heldUntil[w.key]) {
+			v.report(Overtook, w.id, w.key)
+		}
+		status, unsent := run.Statuses[w.id]
+		asked, wanted := run.Discards[w.id]
+		switch {
+		case !unsent:
+		case status != "discarded" || !wanted:
+			v.report(Stuck, w.id, w.key)
+		case w.key != "" && asked.After(heldUntil[w.key]):
+			heldUntil[w.key] = asked
+		}
+	}
+	for _, id := range run.Attempted {
+		if !run.Unsendable[id] {
+			v.report(Charged, id, "")
+		}
+	}
+}
+
+func (v *RunVerdict) checkEffects(effects []string, writes []write, firstAt map[string]time.Time) {
+	turns := make(map[string]int, len(effects))
+	for turn, id := range effects {
+		if _, again := turns[id]; again {
+			v.report(DoubleEffect, id, "")
+			continue
+		}
+		turns[id] = turn
+		if _, arrived := firstAt[id]; !arrived {
+			v.report(StrayEffect, id, "")
+		}
+	}
+	earliest := map[string]int{} // by key, the first turn of any later row
+	for _, w := range slices.Backward(writes) {
+		_, arrived := firstAt[w.id]
+		turn, ran := turns[w.id]
+		switch later, followed := earliest[w.key]; {
+		case arrived && !ran:
+			v.report(NoEffect, w.id, w.key)
+		case !ran || w.key == "" || w.fate == RolledBack:
+		case followed && later < turn:
+			v.report(EffectReordered, w.id, w.key)
+		default:
+			earliest[w.key] = turn
+		}
+	}
+}
+
+// checkDuplicates charges each duplicate to the last fault before it. The time
+// before the first fault counts as one more.
+func (v *RunVerdict) checkDuplicates(run Run) {
+	repeats := v.Duplicates
+	v.Duplicates = 0
+	seen := make(map[string]bool, len(run.Deliveries))
+	counts := make([]int, len(run.Faults)+1)
+	for _, d := range run.Deliveries {
+		if d.Redelivered {
+			continue
+		}
+		if !seen[d.ID] {
+			seen[d.ID] = true
+			continue
+		}
+		v.Duplicates++
+		fault, _ := slices.BinarySearchFunc(run.Faults, d.At, time.Time.Compare)
+		if counts[fault]++; counts[fault] == run.DuplicatesPerFault+1 {
+			v.report(Flood, d.ID, d.Key)
+		}
+	}
+	v.Redeliveries, v.MostDuplicates = max(0, repeats-v.Duplicates), slices.Max(counts)
+}

@@ -1,0 +1,171 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/outboxrelay/outbox-relay/internal/testenv"
+)
+
+// history is what the faults did.
+type history struct {
+	mu        sync.Mutex
+	starts    []time.Time
+	lines     []string
+	elections int // killed leaders that were seen replaced while they were down
+}
+
+// aim is a fault's target, resolved.
+type aim struct {
+	name             string
+	victims          []victim
+	node             int
+	database, broker []*testenv.Proxy
+}
+
+// follow inflicts a track's faults, each healed before the next, until the end.
+func (r *run) follow(ctx context.Context, track []fault, end time.Time) error {
+	for _, f := range track {
+		if time.Until(end) < f.pause {
+			break
+		}
+		if sleep(ctx, f.pause); ctx.Err() != nil {
+			break
+		}
+		a, err := r.resolve(ctx, f)
+		if err == nil {
+			r.history.note(fmt.Sprintf("%s %s for %s", f.harm, a.name, f.length))
+			err = r.inflict(ctx, f, a)
+		}
+		if err != nil {
+			return fmt.Errorf("%s %s: %w", f.harm, f.target, err)
+		}
+	}
+	return ctx.Err()
+}
+
+func (h *history) note(what string) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	now := time.Now()
+	h.starts, h.lines = append(h.starts, now), append(h.lines, now.Format(time.RFC3339Nano)+" "+what)
+	log.Printf("fault %d: %s", len(h.starts), what)
+}
+
+func (r *run) resolve(ctx context.Context, f fault) (a aim, err error) {
+	a.name, a.node = string(f.target), f.pick%nodes
+	switch f.target {
+	case aRelay, aConsumer:
+		i := f.pick % relays
+		if f.target == aConsumer {
+			i = relays + f.pick%consumers
+		}
+		return aim{name: clientName(i), victims: []victim{r.clients[i]}, database: r.databaseLinks[i : i+1], broker: r.brokerLinks[i][:]}, nil
+	case database:
+		a.victims, a.database = []victim{r.postgres}, r.databaseLinks[:]
+		return a, nil
+	case leader:
+		if a.node, err = r.awaitLeader(ctx, -1); err != nil {
+			return a, err
+		}
+	}
+	if f.target != allNodes {
+		a.name += fmt.Sprintf(" (node %d)", a.node)
+	}
+	for node := range nodes {
+		if node == a.node || f.target == allNodes {
+			a.victims = append(a.victims, r.cluster.node(node))
+			for client := range clients {
+				a.broker = append(a.broker, r.brokerLinks[client][node])
+			}
+		}
+	}
+	return a, nil
+}
+
+func (r *run) awaitLeader(ctx context.Context, not int) (node int, err error) {
+	err = await(ctx, func(ctx context.Context) (err error) {
+		if node, err = r.cluster.leader(ctx, r.name); err == nil && node == not {
+			return fmt.Errorf("node %d is still the leader", node)
+		}
+		return err
+	})
+	return node, err
+}
+
+// inflict returns when the fault is healed. Both tracks can hit one link, and
+// then the first to end heals it.
+func (r *run) inflict(ctx context.Context, f fault, a aim) error {
+	links := slices.Concat(a.database, a.broker)
+	switch f.harm {
+	case delayBroker:
+		links = a.broker
+	case dropDatabase:
+		links = a.database
+	}
+	start := func(v victim) error { return v.Start(ctx) }
+
+	switch f.harm {
+	case kill, restart, killInFlight:
+		end := victim.Kill
+		if f.harm == restart {
+			end = victim.Stop
+		}
+		if f.harm == killInFlight {
+			each(a.broker, (*testenv.Proxy).Freeze)
+			sleep(ctx, time.Second)
+			defer each(a.broker, (*testenv.Proxy).Thaw)
+		}
+		if err := together(a.victims, end); err != nil {
+			return err
+		}
+		sleep(ctx, f.length)
+		if f.target == leader {
+			next, err := r.awaitLeader(ctx, a.node)
+			if err != nil {
+				return err
+			}
+			r.history.elections++
+			log.Printf("node %d leads now", next)
+		}
+		return together(a.victims, start)
+	case freeze:
+		err := together(a.victims, victim.Freeze)
+		sleep(ctx, f.length)
+		return errors.Join(err, together(a.victims, victim.Thaw))
+	case reset:
+		each(links, func(p *testenv.Proxy) { p.Refuse(true) })
+		sleep(ctx, f.length)
+		each(links, func(p *testenv.Proxy) { p.Refuse(false) })
+	case delay, delayBroker, drop, dropDatabase:
+		each(links, (*testenv.Proxy).Freeze)
+		sleep(ctx, f.length)
+		if f.harm == drop || f.harm == dropDatabase {
+			each(links, (*testenv.Proxy).Cut)
+		}
+		each(links, (*testenv.Proxy).Thaw)
+	}
+	return nil
+}
+
+func each(links []*testenv.Proxy, do func(*testenv.Proxy)) {
+	for _, link := range links {
+		do(link)
+	}
+}
+
+// together matters for a whole cluster, whose nodes wait for each other to start.
+func together(victims []victim, do func(victim) error) error {
+	var group errgroup.Group
+	for _, v := range victims {
+		group.Go(func() error { return do(v) })
+	}
+	return group.Wait()
+}
