@@ -46,7 +46,7 @@ func (r *run) newClient(i int) (*client, error) {
 	if i >= relays {
 		c.program = filepath.Join(r.binaries, "consumer")
 		c.args = []string{"-database", database, "-sink", r.sink, "-brokers", brokers, "-source", r.name, "-journal", r.journal()}
-		c.env = []string{} // nil would inherit
+		c.env = []string{"GOMAXPROCS=1"} // fewer wake-ups, on a machine that runs everything
 		return c, nil
 	}
 	port, err := testenv.FreePort()

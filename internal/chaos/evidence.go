@@ -59,7 +59,7 @@ func (r *run) judge(ctx context.Context, failure error) (*result, error) {
 	}
 	if err := r.db.QueryRow(ctx, `
 		SELECT ARRAY(SELECT id FROM effects ORDER BY turn),
-		       ARRAY(SELECT id::text FROM outbox.messages WHERE attempts > (status = 'sent')::int),
+		       ARRAY(SELECT id::text FROM outbox.messages WHERE attempts > 0),
 		       (SELECT coalesce(json_object_agg(id, status), '{}') FROM outbox.messages WHERE status <> 'sent')`,
 	).Scan(&evidence.Effects, &evidence.Attempted, &evidence.Statuses); err != nil {
 		return nil, err

@@ -12,6 +12,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"os/signal"
+	"runtime"
 	"strconv"
 	"strings"
 	"syscall"
@@ -33,6 +34,7 @@ type options struct {
 }
 
 func main() {
+	runtime.GOMAXPROCS(1) // the links forward many small packets, and one thread does that cheapest
 	log.SetOutput(os.Stdout)
 	log.SetFlags(log.Ltime | log.Lmicroseconds)
 	o, err := parse(os.Args[1:])

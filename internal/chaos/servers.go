@@ -64,8 +64,10 @@ func startServers(ctx context.Context, sink string) (_ *servers, err error) {
 			s.close()
 		}
 	}()
-	// Durability stays at its defaults. Frequent checkpoints keep recovery short.
-	if s.postgres, err = testenv.StartPostgres(ctx, "checkpoint_timeout=30s", "log_checkpoints=off"); err != nil {
+	// A kill spares the kernel's cache, so a commit must have been written but need
+	// not have been flushed. It can tear a page, so full_page_writes stays on.
+	// Frequent checkpoints keep recovery short.
+	if s.postgres, err = testenv.StartPostgres(ctx, "fsync=off", "checkpoint_timeout=30s", "log_checkpoints=off"); err != nil {
 		return nil, err
 	}
 	s.closers = append(s.closers, s.postgres.Close)

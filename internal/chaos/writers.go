@@ -86,9 +86,9 @@ func (w *writers) mixture(random *rand.Rand) []message {
 	var messages []message
 	for range 1 + random.IntN(16) {
 		key := fmt.Sprint("cold-", random.IntN(coldKeys))
-		if roll := random.IntN(100); roll < 15 {
+		if roll := random.IntN(100); roll < 10 {
 			key = fmt.Sprint("hot-", random.IntN(hotKeys))
-		} else if roll < 20 {
+		} else if roll < 15 {
 			key = ""
 		}
 		if random.IntN(w.unsendableOneIn) == 0 {

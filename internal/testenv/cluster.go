@@ -53,7 +53,8 @@ func StartRabbitMQCluster(ctx context.Context) ([]*RabbitMQ, error) {
 	}
 	cookie := rand.Text()
 	start := func(ctx context.Context, i int, confLines ...string) (*RabbitMQ, error) {
-		return startRabbitMQNode(ctx, erlangNode{name: RabbitMQNodeName(i), cookie: cookie, epmdPort: epmdPort, runsEpmd: i == 0}, confLines)
+		node := erlangNode{name: RabbitMQNodeName(i), cookie: cookie, schedulers: "1:1", epmdPort: epmdPort, runsEpmd: i == 0}
+		return startRabbitMQNode(ctx, node, confLines)
 	}
 	first, err := start(ctx, 0)
 	if err != nil {

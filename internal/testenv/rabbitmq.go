@@ -41,12 +41,13 @@ func StartRabbitMQ(ctx context.Context, confLines ...string) (*RabbitMQ, error) 
 	if err != nil {
 		return nil, err
 	}
-	return startRabbitMQNode(ctx, erlangNode{name: "rabbit@localhost", cookie: rand.Text(), epmdPort: epmdPort, runsEpmd: true}, confLines)
+	return startRabbitMQNode(ctx, erlangNode{name: "rabbit@localhost", cookie: rand.Text(), schedulers: "2:2", epmdPort: epmdPort, runsEpmd: true}, confLines)
 }
 
-// erlangNode says how nodes find each other. A cluster shares a cookie and a port mapper.
+// erlangNode is what differs in a node of a cluster, which shares a cookie and a port mapper.
 type erlangNode struct {
 	name, cookie string
+	schedulers   string
 	epmdPort     int
 	runsEpmd     bool
 }
@@ -73,7 +74,7 @@ func (r *RabbitMQ) prepare(node erlangNode, confLines []string) error {
 		"ERL_EPMD_PORT=" + strconv.Itoa(node.epmdPort),
 		"ERL_EPMD_ADDRESS=127.0.0.1",
 		// Every Erlang program gets these: few threads, no spinning, loopback only.
-		"ERL_AFLAGS=+S 2:2 +SDcpu 1:1 +sbwt none +sbwtdcpu none +sbwtdio none -start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
+		"ERL_AFLAGS=+S " + node.schedulers + " +SDcpu 1:1 +sbwt none +sbwtdcpu none +sbwtdio none -start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
 		"RABBITMQ_SERVER_ERL_ARGS=-noinput",
 		"RABBITMQ_ALLOW_INPUT=true", // the start script then becomes the node instead of its parent
 		"RABBITMQ_NODENAME=" + node.name,

@@ -27,7 +27,7 @@ import (
 )
 
 const (
-	workers = 8
+	workers = 16
 	// One attempt in so many fails after it has written its effect.
 	failOneIn = 300
 )
