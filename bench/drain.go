@@ -1,0 +1,169 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+)
+
+const (
+	manyConnections = 4
+	// inFlight is the most that the limit leaves unconfirmed, as the relay's defaults do.
+	inFlight = 4000
+)
+
+// clock calls start, and returns the rate at which count more messages reach
+// the broker. It runs from the last look that finds none of them, which leaves
+// out start-up, and also returns the usage at that look.
+func (t *trial) clock(ctx context.Context, count int, start func(context.Context) error) (perSecond float64, before usage, err error) {
+	base, err := t.broker.count(ctx)
+	if err != nil {
+		return 0, before, err
+	}
+	var began time.Time
+	look := func(now int) (err error) {
+		if now == base {
+			began = time.Now()
+			before, err = t.usage()
+		}
+		return err
+	}
+	if err := look(base); err != nil {
+		return 0, before, err
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return start(ctx) })
+	group.Go(func() error {
+		err := t.awaitCount(ctx, base+count, look)
+		perSecond = float64(count) / time.Since(began).Seconds()
+		return err
+	})
+	err = group.Wait()
+	return perSecond, before, err
+}
+
+// drain samples the rate and the cost of count messages, which start sets moving.
+func (t *trial) drain(ctx context.Context, count int, start func(context.Context) error) error {
+	return t.costed(ctx, count, func() (before usage, err error) {
+		t.sample[rate], before, err = t.clock(ctx, count, start)
+		return before, err
+	})
+}
+
+// costed samples what each message of some work costs. The work says where its usage began.
+func (t *trial) costed(ctx context.Context, count int, work func() (usage, error)) error {
+	const walPosition = `SELECT (pg_current_wal_insert_lsn() - '0/0')::float8`
+	var walBefore, walAfter float64
+	if err := errors.Join(t.quiesce(ctx), t.db.scan(ctx, walPosition, &walBefore)); err != nil {
+		return err
+	}
+	before, err := work()
+	if err != nil {
+		return err
+	}
+	// The last batch is marked after it arrives.
+	if err := sleep(ctx, 100*time.Millisecond); err != nil {
+		return err
+	}
+	after, err := t.usage()
+	if err := errors.Join(err, t.db.scan(ctx, walPosition, &walAfter)); err != nil {
+		return err
+	}
+	t.sample[postgresCPU] = (after.postgres - before.postgres) * 1e6 / float64(count)
+	t.sample[wal] = (walAfter - walBefore) / float64(count)
+	if pids := t.watched(); len(pids) > 0 {
+		t.sample[cpu] = (after.own - before.own) * 1e6 / float64(count)
+		t.sample[memory], err = peakMegabytes(pids)
+	}
+	return err
+}
+
+// relayDrain starts relays on a backlog.
+func relayDrain(name string, w workload, relays int, settings ...string) contender {
+	return contender{name, func(ctx context.Context, t *trial) error {
+		template, err := t.template(ctx, w)
+		if err != nil {
+			return err
+		}
+		if err := t.copyDatabase(ctx, template); err != nil {
+			return err
+		}
+		t.ledger.expect(w)
+		return t.drainWithRelays(ctx, w.count, relays, settings...)
+	}}
+}
+
+func (t *trial) drainWithRelays(ctx context.Context, count, relays int, settings ...string) error {
+	err := t.drain(ctx, count, func(context.Context) error {
+		for range relays {
+			if _, err := t.startRelay(settings...); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	if err := errors.Join(err, t.stopRelays()); err != nil {
+		return err
+	}
+	var pending int
+	if err := t.db.scan(ctx, `SELECT count(*) FROM outbox.messages WHERE status = 'pending'`, &pending); err != nil || pending == 0 {
+		return err
+	}
+	return fmt.Errorf("%d rows are still pending after the drain", pending)
+}
+
+// limit publishes messages that are already built, with no database. Each
+// connection has its own keys, which take turns, so a window no wider than its
+// keys leaves one message of each in flight.
+func limit(w workload, connections int) contender {
+	name := nameLimit
+	if connections == 1 {
+		name = nameLimitOfOne
+	}
+	return contender{name, func(ctx context.Context, t *trial) (err error) {
+		t.ledger.expect(w)
+		var jobs []func(context.Context) error
+		for _, numbers := range w.split(connections) {
+			p, err := t.dial(ctx)
+			if err != nil {
+				return err
+			}
+			publish := p.prepare(w, numbers, max(1, min(w.keys, inFlight)/connections))
+			jobs = append(jobs, func(ctx context.Context) error { return errors.Join(publish(ctx), p.flush(ctx)) })
+		}
+		if err := t.quiesce(ctx); err != nil {
+			return err
+		}
+		t.sample[rate], _, err = t.clock(ctx, w.count, func(ctx context.Context) error { return together(ctx, jobs...) })
+		return err
+	}}
+}
+
+func (t *trial) dial(ctx context.Context) (publisher, error) {
+	p, err := t.broker.dial(ctx, t.scenario.far)
+	if p != nil {
+		t.onClose(p.close)
+	}
+	return p, err
+}
+
+// split deals the message numbers into shares, and keeps each key in one.
+func (w workload) split(shares int) [][]int {
+	numbers := make([][]int, min(shares, w.keys))
+	for n := w.first; n < w.end(); n++ {
+		share := n % w.keys % shares
+		numbers[share] = append(numbers[share], n)
+	}
+	return numbers
+}
+
+func together(ctx context.Context, jobs ...func(context.Context) error) error {
+	group, ctx := errgroup.WithContext(ctx)
+	for _, job := range jobs {
+		group.Go(func() error { return job(ctx) })
+	}
+	return group.Wait()
+}

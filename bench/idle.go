@@ -1,0 +1,59 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+)
+
+// idle watches a relay that has nothing to send. Transaction ids and WAL belong
+// to the whole server, so autovacuum is off meanwhile.
+func idle(window time.Duration) contender {
+	return contender{nameRelay, func(ctx context.Context, t *trial) error {
+		t.onClose(func() {
+			_ = t.emptyOutbox.exec(context.WithoutCancel(ctx), "ALTER SYSTEM RESET autovacuum", "SELECT pg_reload_conf()")
+		})
+		if err := t.emptyOutbox.exec(ctx, "ALTER SYSTEM SET autovacuum = off", "SELECT pg_reload_conf()"); err != nil {
+			return err
+		}
+		if err := t.readyRelay(ctx); err != nil {
+			return err
+		}
+		conn, err := t.connect(ctx)
+		if err != nil {
+			return err
+		}
+		if _, err := conn.Exec(ctx, "CREATE EXTENSION pg_walinspect"); err != nil {
+			return err
+		}
+		if err := errors.Join(t.quiesce(ctx), sleep(ctx, 2*time.Second)); err != nil {
+			return err
+		}
+
+		const position = `SELECT pg_snapshot_xmax(pg_current_snapshot())::text::float8, pg_current_wal_insert_lsn()::text`
+		var firstID, lastID, records float64
+		var from string
+		if err := conn.QueryRow(ctx, position).Scan(&firstID, &from); err != nil {
+			return err
+		}
+		start := time.Now()
+		before, beforeErr := t.usage()
+		waitErr := sleep(ctx, window)
+		after, afterErr := t.usage()
+		percent := 100 / time.Since(start).Seconds()
+		if err := errors.Join(beforeErr, waitErr, afterErr, conn.QueryRow(ctx, position).Scan(&lastID, nil)); err != nil {
+			return err
+		}
+		// The checkpoint flushes the WAL. Its records, and those for standbys, are the server's own.
+		if err := errors.Join(t.quiesce(ctx), conn.QueryRow(ctx, fmt.Sprintf(`
+			SELECT count(*) FROM pg_get_wal_records_info('%s', pg_current_wal_flush_lsn())
+			WHERE resource_manager NOT IN ('XLOG', 'Standby')`, from)).Scan(&records)); err != nil {
+			return err
+		}
+		t.sample[idleCPU], t.sample[idlePostgresCPU] = (after.own-before.own)*percent, (after.postgres-before.postgres)*percent
+		t.sample[transactionIDs], t.sample[walRecords] = lastID-firstID, records
+		t.sample[memory], err = peakMegabytes(t.watched())
+		return err
+	}}
+}

@@ -1,0 +1,156 @@
+package main
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/dustin/go-humanize"
+)
+
+const (
+	nameRelay      = "relay"
+	nameLimit      = "limit"
+	nameLimitOfOne = "limit-1-connection"
+	nameWatermill  = "watermill"
+	nameDebezium   = "debezium"
+	nameDualWrite  = "dual-write"
+	nameNormal     = "normal"
+	nameNoTrigger  = "no-trigger"
+	nameDoorbell   = "doorbell"
+	nameSnapshot   = "old-snapshot"
+	nameOpenWriter = "open-writer"
+	nameTenfold    = "ten-times"
+	nameRetained   = "retained"
+)
+
+// scenario is contenders that take turns at one job. The first is the reference for the others.
+type scenario struct {
+	name, about string
+	broker      brokerKind
+	far         bool // with the added delay
+	headline    metric
+	contenders  []contender
+}
+
+func (o options) scaled(n int) int { return max(2, int(float64(n)*o.scale)) }
+
+func (o options) passingRows() int { return o.scaled(o.snapshotRows) }
+
+func (o options) retainedCount() int {
+	if o.quick {
+		return o.scaled(500_000)
+	}
+	return o.scaled(5_000_000)
+}
+
+// scenarios lists first those that the targets need, which are all that -quick runs.
+func (o options) scenarios() []scenario {
+	rabbit, kafka := messages(o.scaled(onRabbitMQ.backlog())), messages(o.scaled(onKafka.backlog()))
+	watermill := messages(o.scaled(1500))
+	live, writes := o.scaled(3000), o.scaled(20_000)
+	// A lone key sends one message at a time, and must not run out at any scale.
+	hotBacklog := max(10_000, 10*live)
+	idleWindow := time.Duration(o.scaled(8)) * time.Second
+
+	all := []scenario{
+		drainScenario(onRabbitMQ, "drain", rabbit, limit(rabbit, 1), watermillDrain(watermill)),
+		drainScenario(onRabbitMQ, "one-key", messages(o.scaled(1000)).keyed(1)),
+		drainScenario(onRabbitMQ, "100-keys", messages(o.scaled(10_000)).keyed(100), limit(messages(o.scaled(10_000)).keyed(100), 1)),
+		{
+			name: "rabbitmq-hot-key", broker: onRabbitMQ, headline: slowdown,
+			about:      fmt.Sprintf("1,000 messages a second over %d keys, alone and then beside one key with a backlog", keysBesideHot),
+			contenders: []contender{hotKey(live, 1000, hotBacklog)},
+		},
+		liveScenario(onRabbitMQ, "live-slow", o.scaled(8), 1),
+		liveScenario(onRabbitMQ, "live-fast", live, 1000),
+		{
+			name: "rabbitmq-idle", broker: onRabbitMQ, headline: idleCPU,
+			about: fmt.Sprintf("An empty outbox for %s", idleWindow), contenders: []contender{idle(idleWindow)},
+		},
+		drainScenario(onKafka, "drain", kafka, limit(kafka, 1), debeziumDrain(kafka)),
+		liveScenario(onKafka, "live-fast", live, 1000, debeziumLive(live, 1000)),
+		liveScenario(onKafka, "live-slow", o.scaled(8), 1),
+		{
+			name: "kafka-writers", broker: onKafka, headline: commitRate,
+			about:      fmt.Sprintf("%d writers make %s commits at full speed, with a relay running", writerCount, comma(writes)),
+			contenders: []contender{commits(nameNoTrigger, writes, false), commits(nameDoorbell, writes, true)},
+		},
+		{
+			name: "kafka-open-transaction", broker: onKafka, headline: rate,
+			about: fmt.Sprintf("A drain, writers at full speed, and 1,000 messages a second, after %s rows have passed an open transaction", comma(o.passingRows())),
+			contenders: []contender{
+				o.besideOpenTransaction(nameNormal, ""),
+				o.besideOpenTransaction(nameSnapshot, holdSnapshot),
+				o.besideOpenTransaction(nameOpenWriter, holdEnqueue),
+			},
+		},
+		{
+			name: "kafka-large-table", broker: onKafka, headline: rate,
+			about: fmt.Sprintf("A backlog of %s, ten times that, and the first beside %s retained rows with retention running",
+				comma(kafka.count), comma(o.retainedCount())),
+			contenders: []contender{
+				relayDrain(nameNormal, kafka, 1),
+				relayDrain(nameTenfold, messages(10*kafka.count), 1),
+				besideRetained(kafka, o.retainedCount()),
+			},
+		},
+	}
+	if o.quick {
+		return all
+	}
+	return slices.Concat(all, o.variations(onRabbitMQ, rabbit), o.variations(onKafka, kafka), []scenario{
+		drainScenario(onKafka, "one-key", messages(kafka.count/4).keyed(1)),
+		drainScenario(onKafka, "100-keys", messages(kafka.count/2).keyed(100)),
+	})
+}
+
+// variations change one thing each from the base case.
+func (o options) variations(kind brokerKind, base workload) []scenario {
+	return []scenario{
+		drainScenario(kind, "4kib", messages(max(2, base.count/6)).sized(4<<10)),
+		drainScenario(kind, "256kib", messages(o.scaled(200)).sized(256<<10)),
+		{
+			name: string(kind) + "-modes", broker: kind, headline: rate,
+			about: base.String() + ": one relay that marks rows, three relays, and one that deletes",
+			contenders: []contender{
+				relayDrain(nameNormal, base, 1),
+				relayDrain("3-relays", base, 3),
+				relayDrain("delete", base, 1, "RELAY_RETENTION=none"),
+			},
+		},
+		drainScenario(kind, "delay-drain", base).delayed(),
+		liveScenario(kind, "delay-live", o.scaled(1500), 1000).delayed(),
+	}
+}
+
+func drainScenario(kind brokerKind, name string, w workload, peers ...contender) scenario {
+	return scenario{
+		name: string(kind) + "-" + name, broker: kind, headline: rate, about: w.String(),
+		contenders: append([]contender{limit(w, manyConnections), relayDrain(nameRelay, w, 1)}, peers...),
+	}
+}
+
+func liveScenario(kind brokerKind, name string, count, perSecond int, peers ...contender) scenario {
+	return scenario{
+		name: string(kind) + "-" + name, broker: kind, headline: p99,
+		about:      fmt.Sprintf("From commit to arrival, for %s messages at %s a second", comma(count), comma(perSecond)),
+		contenders: append([]contender{dualWrite(count, perSecond), relayLive(count, perSecond)}, peers...),
+	}
+}
+
+func (s scenario) delayed() scenario {
+	s.far = true
+	s.about += fmt.Sprintf(", with %s added to each round trip", addedDelay)
+	return s
+}
+
+func (w workload) String() string {
+	keys := comma(w.keys) + " keys"
+	if w.keys == 1 {
+		keys = "one key"
+	}
+	return fmt.Sprintf("A backlog of %s messages of %s over %s", comma(w.count), humanize.IBytes(uint64(w.size)), keys)
+}
+
+func comma(n int) string { return humanize.Comma(int64(n)) }

@@ -1,0 +1,107 @@
+package main
+
+import (
+	"fmt"
+	"slices"
+	"time"
+)
+
+// target is a bound on the median of a figure, or of its ratio to the references.
+type target struct {
+	scenario, about string
+	metric          metric
+	contender       string
+	references      []string
+	bound           bound
+	// reduced says how this run was easier than the target asks, if it was.
+	reduced string
+}
+
+type bound struct {
+	text  string
+	holds func(float64) bool
+}
+
+func atLeast(least float64) bound {
+	return bound{fmt.Sprint("at least ", least), func(v float64) bool { return v >= least }}
+}
+
+func atMost(most float64) bound {
+	return bound{fmt.Sprint("at most ", most), func(v float64) bool { return v <= most }}
+}
+
+func under(end float64) bound {
+	return bound{fmt.Sprint("under ", end), func(v float64) bool { return v < end }}
+}
+
+func (o options) targets() []target {
+	var young, few string
+	if o.snapshotAge < 10*time.Minute {
+		young = fmt.Sprintf("%s rows passed, but not 10 minutes", comma(o.passingRows()))
+	}
+	if o.retainedCount() < 5_000_000 {
+		few = comma(o.retainedCount()) + " rows, not 5 million"
+	}
+	limits, normal, dual := []string{nameLimit, nameLimitOfOne}, []string{nameNormal}, []string{nameDualWrite}
+	return []target{
+		{"rabbitmq-drain", "rate ÷ the better limit", rate, nameRelay, limits, atLeast(0.8), ""},
+		{"rabbitmq-drain", "rate ÷ Watermill", rate, nameRelay, []string{nameWatermill}, atLeast(20), ""},
+		{"kafka-drain", "rate ÷ Debezium", rate, nameRelay, []string{nameDebezium}, atLeast(2), ""},
+		{"kafka-drain", "memory ÷ Debezium", memory, nameRelay, []string{nameDebezium}, atMost(0.1), ""},
+		{"rabbitmq-one-key", "rate ÷ the limit", rate, nameRelay, []string{nameLimit}, atLeast(0.8), ""},
+		{"rabbitmq-100-keys", "rate ÷ the better limit", rate, nameRelay, limits, atLeast(0.8), ""},
+		{"rabbitmq-hot-key", string(slowdown), slowdown, nameRelay, nil, atMost(5), ""},
+		{"rabbitmq-live-slow", "p99 ÷ dual write", p99, nameRelay, dual, atMost(3), ""},
+		{"rabbitmq-live-fast", "p99 ÷ dual write", p99, nameRelay, dual, atMost(3), ""},
+		{"kafka-live-slow", "p99 ÷ dual write", p99, nameRelay, dual, atMost(3), ""},
+		{"kafka-live-fast", "p99 ÷ dual write", p99, nameRelay, dual, atMost(3), ""},
+		{"kafka-writers", "commits ÷ no trigger", commitRate, nameDoorbell, []string{nameNoTrigger}, atLeast(0.9), ""},
+		{"kafka-open-transaction", "old snapshot: drain ÷ normal", rate, nameSnapshot, normal, atLeast(0.8), young},
+		{"kafka-open-transaction", "old snapshot: live rate ÷ normal", liveRate, nameSnapshot, normal, atLeast(0.8), young},
+		{"kafka-large-table", "ten times: rate ÷ normal", rate, nameTenfold, normal, atLeast(0.8), ""},
+		{"kafka-large-table", "ten times: memory ÷ normal", memory, nameTenfold, normal, atMost(1.25), ""},
+		{"kafka-large-table", "ten times: MB", memory, nameTenfold, nil, under(100), ""},
+		{"kafka-large-table", "retained: rate ÷ normal", rate, nameRetained, normal, atLeast(0.8), few},
+		{"kafka-large-table", "retained: memory ÷ normal", memory, nameRetained, normal, atMost(1.25), few},
+		{"kafka-large-table", "retained: MB", memory, nameRetained, nil, under(100), few},
+		{"rabbitmq-idle", "WAL records", walRecords, nameRelay, nil, atMost(0), ""},
+		{"rabbitmq-idle", "transaction ids", transactionIDs, nameRelay, nil, atMost(0), ""},
+		{"rabbitmq-idle", "the relay's % of a core", idleCPU, nameRelay, nil, under(1), ""},
+	}
+}
+
+func (t target) judge(r result) (measured series, verdict string) {
+	measured = r.values(t.metric, t.contender)
+	if t.references != nil {
+		measured = r.ratios(t.metric, t.contender, t.references...)
+	}
+	switch {
+	case len(r.failures) > 0:
+		return measured, "**failed**"
+	case len(measured) == 0:
+		return nil, "not run"
+	case !t.bound.holds(measured.median()):
+		return measured, "**missed**"
+	case t.reduced != "":
+		return measured, "met in part: " + t.reduced
+	}
+	return measured, "met"
+}
+
+func (o options) targetsMarkdown(results []result) string {
+	rows := [][]string{{"Scenario", "Measure", "Target", "Measured", "Verdict"}}
+	for _, t := range o.targets() {
+		if i := slices.IndexFunc(results, func(r result) bool { return r.name == t.scenario }); i >= 0 {
+			measured, verdict := t.judge(results[i])
+			rows = append(rows, []string{t.scenario, t.about, t.bound.text, measured.String(), verdict})
+		}
+	}
+	if len(rows) == 1 {
+		return ""
+	}
+	text := "## Targets\n\n"
+	if o.scale < 1 {
+		text += fmt.Sprintf("Sizes were scaled by %g, so these verdicts say little.\n\n", o.scale)
+	}
+	return text + table(rows) + "\n"
+}

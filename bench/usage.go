@@ -1,0 +1,62 @@
+package main
+
+import (
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+
+	"github.com/prometheus/procfs"
+)
+
+const ticksPerSecond = 100 // of the times in /proc
+
+// cpuSeconds adds up the CPU time of processes, and of their children that have ended.
+func cpuSeconds(pids ...int) (seconds float64) {
+	for _, pid := range pids {
+		// A backend that has just gone counts with its parent.
+		if proc, err := procfs.NewProc(pid); err == nil {
+			stat, _ := proc.Stat()
+			seconds += stat.CPUTime() + float64(stat.CUTime+stat.CSTime)/ticksPerSecond
+		}
+	}
+	return seconds
+}
+
+// family returns a process and its children.
+func family(pid int) ([]int, error) {
+	children, err := os.ReadFile(fmt.Sprintf("/proc/%d/task/%[1]d/children", pid))
+	pids := []int{pid}
+	for field := range strings.FieldsSeq(string(children)) {
+		child, err := strconv.Atoi(field)
+		if err != nil {
+			return nil, err
+		}
+		pids = append(pids, child)
+	}
+	return pids, err
+}
+
+// peakMegabytes returns the most resident memory that any of the processes has had.
+func peakMegabytes(pids []int) (peak float64, err error) {
+	for _, pid := range pids {
+		proc, err := procfs.NewProc(pid)
+		if err != nil {
+			return 0, err
+		}
+		status, err := proc.NewStatus()
+		if err != nil {
+			return 0, err
+		}
+		peak = max(peak, float64(status.VmHWM)/1e6)
+	}
+	return peak, nil
+}
+
+// usage is CPU time so far, in seconds.
+type usage struct{ own, postgres float64 }
+
+func (t *trial) usage() (usage, error) {
+	postgres, err := family(t.postgres.Pid())
+	return usage{own: cpuSeconds(t.watched()...), postgres: cpuSeconds(postgres...)}, err
+}
