@@ -113,6 +113,7 @@ func (d *dispatcher) wait() bool {
 		if d.running < d.config.Workers {
 			left := max(time.Until(d.next), time.Until(d.notBefore), d.pace.wait())
 			if left <= 0 && len(d.done) == 0 {
+				d.wake.clear() // this survey answers it
 				return true
 			}
 			due = time.After(left)

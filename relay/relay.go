@@ -178,3 +178,10 @@ func (s signal) raise() {
 	default:
 	}
 }
+
+func (s signal) clear() {
+	select {
+	case <-s:
+	default:
+	}
+}

@@ -36,6 +36,9 @@ func TestOnlyRefusalsCostAttempts(t *testing.T) {
 		{Row{}, sinks.Invalid, Verdict{Status: Dead, Attempts: 1}},
 		{Row{Attempts: 2, Pushbacks: 99}, sinks.PushedBack, Verdict{Status: Retrying, Attempts: 2, Pushbacks: 100, Wait: 30 * time.Second}},
 	} {
+		if c.want.Attempts > 0 {
+			c.want.Outcome = c.outcome
+		}
 		assert.Equal(t, c.want, policy.judge(&c.row, sinks.Result{Outcome: c.outcome}), "%s", c.outcome)
 	}
 }
