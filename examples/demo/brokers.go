@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 	"github.com/twmb/franz-go/pkg/kadm"
@@ -12,13 +14,15 @@ import (
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
 )
 
-// topic is the order service's topic, and the name of its queue on RabbitMQ.
+// topic is the order service's topic. On RabbitMQ, a queue of that name keeps a
+// copy of every message for the tally.
 const topic = "orders"
 
 // broker is a running broker that is ready for the topic.
 type broker struct {
-	env     []string                                // points the relay at it
-	readAll func(context.Context) ([][]byte, error) // every payload it holds, as a consumer gets them
+	env     []string                                    // points the relay and billing at it
+	readAll func(context.Context) ([][]byte, error)     // every payload it holds, as a consumer gets them
+	drained func(context.Context, string) (bool, error) // whether a consumer has acknowledged everything
 	close   func()
 	standIn bool
 }
@@ -30,19 +34,27 @@ func startRabbitMQ(ctx context.Context) (*broker, error) {
 	if err != nil {
 		return nil, err
 	}
-	channel, err := bindQueue(server.URL())
+	channel, err := bindQueues(server.URL())
 	if err != nil {
 		server.Close()
 		return nil, err
 	}
 	return &broker{
-		env:     []string{"RELAY_SINK=rabbitmq", "RELAY_RABBITMQ_URL=" + server.URL()},
+		env:     []string{"RELAY_SINK=rabbitmq", "RELAY_RABBITMQ_URL=" + server.URL(), "RABBITMQ_URL=" + server.URL()},
 		readAll: func(ctx context.Context) ([][]byte, error) { return readQueue(ctx, channel) },
-		close:   server.Close,
+		drained: func(ctx context.Context, queue string) (bool, error) {
+			if state, err := channel.QueueDeclarePassive(queue, true, false, false, false, nil); err != nil || state.Messages > 0 {
+				return false, err
+			}
+			// That count is cheap, but leaves out the messages that the consumer holds.
+			counts, err := server.Ctl(ctx, "list_queues", "--silent", "name", "messages")
+			return slices.Contains(strings.Split(counts, "\n"), queue+"\t0"), err
+		},
+		close: server.Close,
 	}, nil
 }
 
-func bindQueue(url string) (*amqp.Channel, error) {
+func bindQueues(url string) (*amqp.Channel, error) {
 	conn, err := amqp.Dial(url)
 	if err != nil {
 		return nil, err
@@ -54,10 +66,15 @@ func bindQueue(url string) (*amqp.Channel, error) {
 	if err := channel.ExchangeDeclare("outbox", "topic", true, false, false, false, nil); err != nil {
 		return nil, err
 	}
-	if _, err := channel.QueueDeclare(topic, true, false, false, false, nil); err != nil {
-		return nil, err
+	for _, queue := range []string{topic, naiveName, inboxName} {
+		if _, err := channel.QueueDeclare(queue, true, false, false, false, nil); err != nil {
+			return nil, err
+		}
+		if err := channel.QueueBind(queue, topic, "outbox", false, nil); err != nil {
+			return nil, err
+		}
 	}
-	return channel, channel.QueueBind(topic, topic, "outbox", false, nil)
+	return channel, nil
 }
 
 func readQueue(ctx context.Context, channel *amqp.Channel) ([][]byte, error) {
@@ -82,8 +99,9 @@ func startKafka(ctx context.Context) (*broker, error) {
 		return nil, err
 	}
 	return &broker{
-		env:     []string{"RELAY_SINK=kafka", "RELAY_KAFKA_BROKERS=" + server.Addr()},
+		env:     []string{"RELAY_SINK=kafka", "RELAY_KAFKA_BROKERS=" + server.Addr(), "KAFKA_BROKERS=" + server.Addr()},
 		readAll: func(ctx context.Context) ([][]byte, error) { return readTopic(ctx, server.Addr()) },
+		drained: func(ctx context.Context, group string) (bool, error) { return hasNoLag(ctx, server.Addr(), group) },
 		close:   server.Close,
 		standIn: server.StandIn(),
 	}, nil
@@ -111,4 +129,15 @@ func readTopic(ctx context.Context, addr string) ([][]byte, error) {
 		fetches.EachRecord(func(record *kgo.Record) { payloads = append(payloads, record.Value) })
 	}
 	return payloads, nil
+}
+
+func hasNoLag(ctx context.Context, addr, group string) (bool, error) {
+	admin, err := kadm.NewOptClient(kgo.SeedBrokers(addr))
+	if err != nil {
+		return false, err
+	}
+	defer admin.Close()
+	lags, err := admin.Lag(ctx, group)
+	lag := lags[group].Lag
+	return !lag.IsEmpty() && lag.Total() == 0, errors.Join(err, lags.Error())
 }

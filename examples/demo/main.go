@@ -1,6 +1,7 @@
-// Command demo runs the order service and the relay on throwaway servers,
-// kills the relay mid-stream, and compares what the broker received with what
-// the service committed. Run it with make demo.
+// Command demo runs the payments example on throwaway servers: orders, outbox,
+// relay, broker, billing and a card processor. It kills the relay and billing
+// mid-stream, and compares the messages and the charges with what the order
+// service committed. Run it with make demo.
 package main
 
 import (
@@ -43,11 +44,14 @@ func run(ctx context.Context, sink string) error {
 		}
 	}
 
-	fmt.Printf("Building the relay, and starting postgres and %s on loopback\n", sink)
+	fmt.Printf("Building the programs, and starting postgres and %s on loopback\n", sink)
 	var d demo
 	defer d.close()
 	group, starting := errgroup.WithContext(ctx)
-	group.Go(func() (err error) { d.programs, err = testenv.Build(starting, "cmd/relay", "examples/orders"); return })
+	group.Go(func() (err error) {
+		d.programs, err = testenv.Build(starting, "cmd/relay", "examples/orders", "examples/payments/billing", "examples/payments/cards")
+		return err
+	})
 	group.Go(func() (err error) { d.postgres, err = testenv.StartPostgres(starting); return })
 	group.Go(func() (err error) { d.broker, err = startBroker(starting); return })
 	if err := group.Wait(); err != nil {
@@ -62,9 +66,10 @@ func run(ctx context.Context, sink string) error {
 	if d.broker.standIn {
 		fmt.Println("The broker was kfake, a stand-in: Apache Kafka could not be installed.")
 	}
-	if !result.passed() {
-		return errors.New("the broker's messages do not match what was committed")
+	if err := result.failure(); err != nil {
+		return err
 	}
 	fmt.Println("Nothing was lost, and each order's messages arrived in sequence.")
+	fmt.Printf("The naive consumer made %d double charges. With the inbox, each paid order was charged once.\n", result.naive.charges.double)
 	return nil
 }

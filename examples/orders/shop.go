@@ -21,6 +21,7 @@ var errDeclined = errors.New("the card was declined")
 type order struct {
 	ID      int64  `json:"id"`
 	Status  string `json:"status"`
+	Cents   int    `json:"cents"`
 	Version int    `json:"version"`
 }
 
@@ -38,6 +39,7 @@ func (s shop) createTable(ctx context.Context) error {
 		CREATE TABLE IF NOT EXISTS orders (
 			id      bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
 			status  text NOT NULL DEFAULT 'placed',
+			cents   integer NOT NULL DEFAULT 500 + random() * 9500,
 			version integer NOT NULL DEFAULT 1
 		)`)
 	return err
@@ -50,7 +52,8 @@ func (s shop) serve(ctx context.Context, cardIsGood bool) error {
 
 	var o order
 	err := pgx.BeginFunc(ctx, s.pool, func(tx pgx.Tx) error {
-		err := tx.QueryRow(ctx, "INSERT INTO orders DEFAULT VALUES RETURNING id, status, version").Scan(&o.ID, &o.Status, &o.Version)
+		err := tx.QueryRow(ctx, "INSERT INTO orders DEFAULT VALUES RETURNING id, status, cents, version").
+			Scan(&o.ID, &o.Status, &o.Cents, &o.Version)
 		if err != nil {
 			return err
 		}
@@ -82,7 +85,8 @@ func (s shop) serve(ctx context.Context, cardIsGood bool) error {
 // the order's messages keep their sequence even when writers overlap.
 func (s shop) advance(ctx context.Context, tx pgx.Tx, id int64, status string) error {
 	o := order{ID: id, Status: status}
-	err := tx.QueryRow(ctx, "UPDATE orders SET status = $2, version = version + 1 WHERE id = $1 RETURNING version", id, status).Scan(&o.Version)
+	err := tx.QueryRow(ctx, "UPDATE orders SET status = $2, version = version + 1 WHERE id = $1 RETURNING cents, version", id, status).
+		Scan(&o.Cents, &o.Version)
 	if err != nil {
 		return err
 	}
