@@ -24,6 +24,7 @@ func main() {
 	})
 	root.AddCommand(runCommand(), migrateCommand(), versionCommand(), doctorCommand(), inboxCommand())
 	root.AddCommand(operatorCommands()...)
+	root.AddCommand(adoptCommand())
 
 	if err := root.ExecuteContext(untilSignal()); err != nil {
 		os.Exit(explain(os.Stderr, err))

@@ -1,0 +1,191 @@
+package adopt
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	_ "embed"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"text/template"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/jackc/pgx/v5"
+)
+
+// Request says which table to adopt, and how.
+type Request struct {
+	Router
+	Table, Destination string
+	// TextID promises that an id column of a text type holds only UUIDs in lower case.
+	TextID bool
+}
+
+// Debezium writes these types as Postgres does. It has forms of its own for
+// others, such as times and decimals.
+var (
+	idTypes     = []string{"uuid", "text", "varchar", "bpchar"}
+	routeTypes  = slices.Concat(idTypes, []string{"citext", "enum"})
+	scalarTypes = slices.Concat(routeTypes, []string{"json", "jsonb", "int2", "int4", "int8", "bool"})
+	valueTypes  = slices.Concat(scalarTypes, []string{"bytea"})
+)
+
+// byteaAsText has the SQL for each binary.handling.mode that makes text.
+var byteaAsText = map[string]string{
+	"base64":          `translate(encode(%s, 'base64'), E'\n', '')`,
+	"base64-url-safe": `translate(encode(%s, 'base64'), E'+/\n', '-_')`,
+	"hex":             `encode(%s, 'hex')`,
+}
+
+//go:embed trigger.sql.tmpl
+var templateText string
+
+var templates = template.Must(template.New("script").Parse(templateText))
+
+// trigger holds SQL, with every name and literal already quoted.
+type trigger struct {
+	Table, Name, Function, Body                                  string
+	ID, Destination, Topic, Key, Payload, PayloadBinary, Headers string
+	// TextID and Route are set if each row needs that column checked.
+	TextID, Route string
+}
+
+// SQL returns a script that installs the trigger. It only reads the catalog.
+func SQL(ctx context.Context, db Querier, r Request) (string, error) {
+	t, err := inspect(ctx, db, r.Table)
+	if err != nil {
+		return "", err
+	}
+	destination := cmp.Or(strings.TrimSpace(r.Destination), "default")
+	if len(destination) > 255 {
+		return "", errors.New("the destination is over the limit of 255 bytes")
+	}
+	// One trigger for each table and destination, within 63 bytes.
+	digest := sha256.Sum256([]byte(t.name + "\x00" + destination))
+	name := fmt.Sprintf("%s_to_outbox_%x", strings.ToValidUTF8(t.name[:min(len(t.name), 44)], ""), digest[:4])
+	g := trigger{
+		Table: t.String(), Name: pgx.Identifier{name}.Sanitize(), Function: pgx.Identifier{t.schema, name}.Sanitize(),
+		Destination: literal(destination), Payload: "NULL", PayloadBinary: "NULL", Headers: "NULL",
+	}
+	key, keyErr := t.column(r.KeyColumn, "the key", scalarTypes)
+	g.Key = key.text()
+	if err := errors.Join(g.setID(t, r), g.setTopic(t, r), keyErr, g.setPayload(t, r), g.setHeaders(t, r)); err != nil {
+		return "", err
+	}
+	return g.script()
+}
+
+func (g *trigger) setID(t table, r Request) error {
+	id, err := t.column(r.IDColumn, "the id", idTypes)
+	if err != nil {
+		return fmt.Errorf("%w (the relay's ids are UUIDs)", err)
+	}
+	g.ID = id.field()
+	if id.Type == "uuid" {
+		return nil
+	}
+	if !r.TextID {
+		return unmatched(fmt.Sprintf("the %s column %q as the id", id.Type, id.Name),
+			"the relay's ids are UUIDs; if it holds only those, in lower case, pass --text-id")
+	}
+	g.ID, g.TextID = id.field()+"::text::uuid", id.text()
+	return nil
+}
+
+func (g *trigger) setTopic(t table, r Request) error {
+	parts, err := r.topicParts()
+	if err != nil {
+		return err
+	}
+	if len(parts) > 1 {
+		route, err := t.column(r.RouteColumn, "the topic", routeTypes)
+		if err != nil {
+			return err
+		}
+		g.Route = route.text()
+	}
+	var terms []string
+	for i, part := range parts {
+		if i > 0 {
+			terms = append(terms, g.Route)
+		}
+		if part != "" {
+			terms = append(terms, literal(part))
+		}
+	}
+	g.Topic = strings.Join(terms, " || ")
+	return nil
+}
+
+func (g *trigger) setPayload(t table, r Request) error {
+	mode := strings.ToLower(strings.TrimSpace(r.Bytea))
+	encoding, encoded := byteaAsText[mode]
+	if !encoded && mode != "bytes" {
+		return unmatched(fmt.Sprintf("the bytea mode %q (binary.handling.mode)", r.Bytea), "expected bytes, base64, base64-url-safe or hex")
+	}
+	payload, err := t.column(r.PayloadColumn, "the payload", valueTypes)
+	switch {
+	case err != nil:
+		return err
+	case payload.Type != "bytea":
+		g.Payload = payload.text()
+	case encoded:
+		g.Payload = fmt.Sprintf(encoding, payload.field())
+	default:
+		// Debezium never takes bytes for empty.
+		g.PayloadBinary = payload.field()
+		return nil
+	}
+	if r.TombstoneOnEmpty {
+		// Empty is what Java's trim leaves nothing of.
+		g.Payload = fmt.Sprintf(`CASE WHEN %s COLLATE "C" ~ E'[^\\x01-\\x20]' THEN %[1]s END`, g.Payload)
+	}
+	return nil
+}
+
+func (g *trigger) setHeaders(t table, r Request) error {
+	headers, err := r.headers()
+	if err != nil || len(headers) == 0 {
+		return err
+	}
+	var pairs []string
+	for _, h := range headers {
+		c, columnErr := t.column(h.column, "a header", scalarTypes)
+		err = errors.Join(err, columnErr)
+		pairs = append(pairs, literal(h.name), c.text()+` COLLATE "C"`)
+	}
+	g.Headers = "jsonb_object(ARRAY[" + strings.Join(pairs, ", ") + "])"
+	return err
+}
+
+func (g *trigger) script() (string, error) {
+	// A line break would end a comment, and an escape would reach the terminal.
+	for _, sql := range []string{g.Table, g.ID, g.Destination, g.Topic, g.Key, g.Payload, g.PayloadBinary, g.Headers} {
+		if !utf8.ValidString(sql) || strings.ContainsFunc(sql, func(r rune) bool { return !unicode.IsGraphic(r) }) {
+			return "", fmt.Errorf("a name in %q has a character that cannot be printed; rename it", sql)
+		}
+	}
+	var body, script strings.Builder
+	if err := templates.ExecuteTemplate(&body, "body", g); err != nil {
+		return "", err
+	}
+	quote := "$body$"
+	for strings.Contains(body.String(), quote) {
+		quote = "$_" + quote[1:]
+	}
+	g.Body = quote + body.String() + quote
+	err := templates.Execute(&script, g)
+	return script.String(), err
+}
+
+// literal reads the same whatever standard_conforming_strings is.
+func literal(text string) string {
+	quoted := "'" + strings.ReplaceAll(text, "'", "''") + "'"
+	if strings.Contains(text, `\`) {
+		return "E" + strings.ReplaceAll(quoted, `\`, `\\`)
+	}
+	return quoted
+}
