@@ -103,6 +103,8 @@ func (in *Inbox) attempt(ctx context.Context, d *delivery) (*parking, error) {
 
 // finish ends the transaction, one way or the other.
 func (in *Inbox) finish(ctx context.Context, tx transaction, d *delivery, run bool) (err error) {
+	ctx, span := startSpan(ctx, in.config.Consumer, &d.Message, !run)
+	defer endSpan(span, &err)
 	defer func() {
 		if cause := recover(); cause != nil {
 			err = fmt.Errorf("panic: %v\n%s", cause, debug.Stack())

@@ -30,6 +30,7 @@ type Message struct {
 	// Type names the kind of event, and ContentType the payload's format.
 	Type, ContentType string
 	// Headers pass unchanged, except "id" and "outbox-*", which are the relay's.
+	// Without a "traceparent", they gain that of the context's OpenTelemetry span.
 	Headers map[string]string
 
 	// ID is a UUID. The default is a new, time-ordered one.
@@ -74,12 +75,12 @@ type SQLTx interface {
 // that order. One round trip carries up to 5,000 messages or about 8 MiB.
 // After an error, roll tx back.
 func Enqueue(ctx context.Context, tx Tx, messages ...Message) ([]string, error) {
-	return enqueue(messages, func(rows []byte) pgx.Row { return tx.QueryRow(ctx, statement, rows) })
+	return enqueue(withTrace(ctx, messages), func(rows []byte) pgx.Row { return tx.QueryRow(ctx, statement, rows) })
 }
 
 // EnqueueSQL is [Enqueue] for database/sql.
 func EnqueueSQL(ctx context.Context, tx SQLTx, messages ...Message) ([]string, error) {
-	return enqueue(messages, func(rows []byte) pgx.Row { return tx.QueryRowContext(ctx, statement, rows) })
+	return enqueue(withTrace(ctx, messages), func(rows []byte) pgx.Row { return tx.QueryRowContext(ctx, statement, rows) })
 }
 
 func enqueue(messages []Message, query func(rows []byte) pgx.Row) ([]string, error) {

@@ -6,6 +6,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/config"
+	"github.com/outboxrelay/outbox-relay/internal/tracing"
 	"github.com/outboxrelay/outbox-relay/relay"
 )
 
@@ -38,8 +39,10 @@ func run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	traced, flush := tracing.Start(ctx, sink, tracing.Service{Version: readBuild().Version, Sink: settings.Sink.Value, Destination: settings.Destination.Value}, log)
+	defer flush()
 	registry := newRegistry()
-	engineConfig.Sink, engineConfig.Logger, engineConfig.Metrics = sink, log, registry
+	engineConfig.Sink, engineConfig.Logger, engineConfig.Metrics = traced, log, registry
 	engine, err := relay.New(engineConfig)
 	if err != nil {
 		return err

@@ -1,0 +1,92 @@
+package tracing
+
+import (
+	"context"
+	"strings"
+
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/codes"
+	"go.opentelemetry.io/otel/propagation"
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/outboxrelay/outbox-relay/sinks"
+)
+
+// tracedSink records a span for each message, and passes the batch on as it is.
+type tracedSink struct {
+	sinks.Sink
+	tracer trace.Tracer
+	common []attribute.KeyValue
+}
+
+type tracedInspector struct {
+	*tracedSink
+	inspector sinks.Inspector
+}
+
+func wrap(sink sinks.Sink, tracer trace.Tracer, system, destination string) sinks.Sink {
+	traced := &tracedSink{Sink: sink, tracer: tracer, common: []attribute.KeyValue{
+		attribute.String("messaging.system", system),
+		attribute.String("messaging.operation.name", "send"),
+		attribute.String("messaging.operation.type", "send"),
+		attribute.String("outbox.destination", destination),
+	}}
+	if inspector, ok := sink.(sinks.Inspector); ok {
+		return tracedInspector{traced, inspector}
+	}
+	return traced
+}
+
+func (s tracedInspector) Inspect(ctx context.Context, routes []sinks.Route) []sinks.Finding {
+	return s.inspector.Inspect(ctx, routes)
+}
+
+func (s *tracedSink) PipelinesKeys() bool {
+	pipeliner, ok := s.Sink.(sinks.Pipeliner)
+	return ok && pipeliner.PipelinesKeys()
+}
+
+func (s *tracedSink) Publish(ctx context.Context, batch []sinks.Message) []sinks.Result {
+	spans := make([]trace.Span, len(batch))
+	for i := range batch {
+		spans[i] = s.start(&batch[i])
+	}
+	results := s.Sink.Publish(ctx, batch)
+	for i, span := range spans {
+		// Judging a sink that answers too few is the engine's job.
+		if i < len(results) && span.IsRecording() {
+			describe(span, results[i])
+		}
+		span.End()
+	}
+	return results
+}
+
+// start makes the writer's span the parent as well as a link, so that the
+// writer's decision to sample holds here too.
+func (s *tracedSink) start(m *sinks.Message) trace.Span {
+	headers := propagation.MapCarrier{}
+	for _, h := range m.Headers {
+		headers[strings.ToLower(h.Name)] = h.Value
+	}
+	writer := propagation.TraceContext{}.Extract(context.Background(), headers)
+	// A producer span would be the one that the message carries, and this is not.
+	_, span := s.tracer.Start(writer, "send "+m.Topic,
+		trace.WithSpanKind(trace.SpanKindClient),
+		trace.WithLinks(trace.LinkFromContext(writer)),
+		trace.WithAttributes(s.common...),
+		trace.WithAttributes(
+			attribute.String("messaging.destination.name", m.Topic),
+			attribute.String("messaging.message.id", m.ID),
+			attribute.Int("messaging.message.body.size", len(m.Body))))
+	return span
+}
+
+func describe(span trace.Span, result sinks.Result) {
+	span.SetAttributes(attribute.String("outbox.outcome", result.Outcome.String()))
+	if result.Err != nil {
+		span.SetAttributes(attribute.String("error.type", result.Outcome.String()))
+		// One string that is not UTF-8 would fail the export of its whole batch.
+		span.SetStatus(codes.Error, strings.ToValidUTF8(result.Err.Error(), "\uFFFD"))
+	}
+}
