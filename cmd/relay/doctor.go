@@ -1,5 +1,122 @@
 package main
 
-import "github.com/spf13/cobra"
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"strings"
 
-func doctorCommand() *cobra.Command { return &cobra.Command{Use: "doctor", Hidden: true} }
+	"github.com/spf13/cobra"
+
+	"github.com/outboxrelay/outbox-relay/internal/config"
+	"github.com/outboxrelay/outbox-relay/internal/doctor"
+	"github.com/outboxrelay/outbox-relay/internal/term"
+	"github.com/outboxrelay/outbox-relay/sinks"
+)
+
+func doctorCommand() *cobra.Command {
+	var topics []string
+	var strict bool
+	cmd := &cobra.Command{
+		Use:   "doctor",
+		Short: "Check the settings, database and broker, and say how to mend them",
+		Long: "Check the settings, database and broker that `relay run` would use, so give it the same environment.\n" +
+			"It publishes nothing and creates nothing. It exits with 3 if a check fails.",
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			d := newDiagnosis(examine(cmd.Context(), topics))
+			if cmd.Context().Err() != nil {
+				return errors.New("interrupted before the checks were done")
+			}
+			if err := report(cmd, d, d.print); err != nil {
+				return err
+			}
+			if d.Failures > 0 || strict && d.Warnings > 0 {
+				return exitWith(exitAttention, nil)
+			}
+			return nil
+		},
+	}
+	cmd.Flags().StringArrayVar(&topics, "topic", nil, "also check this topic, which no message has yet; may be repeated")
+	cmd.Flags().BoolVar(&strict, "strict", false, "exit with 3 on a warning too")
+	addJSONFlag(cmd)
+	return cmd
+}
+
+// examine goes on past a bad setting, to whatever does not depend on it.
+func examine(ctx context.Context, topics []string) []sinks.Finding {
+	var database databaseSettings
+	settings := newRunSettings()
+	settingsErr := config.Load(&database, settings, &logSettings{})
+	sink, sinkErr := openSink(settings.Sink.Value, slog.New(slog.DiscardHandler))
+	if sink != nil {
+		defer func() { _ = sink.Close() }()
+	}
+	patient := doctor.Patient{
+		Destination: cmp.Or(settings.Destination.Value, "default"), PollOnly: !settings.Notify.Value, Sink: sink, Topics: topics,
+	}
+	// Load has reported these errors.
+	patient.Database.URL, _, _ = database.URL.Postgres()
+	patient.ListenURL, _, _ = settings.ListenURL.Postgres()
+	return append(checkSettings(errors.Join(settingsErr, sinkErr)), doctor.Examine(ctx, patient)...)
+}
+
+func checkSettings(problems error) (findings []sinks.Finding) {
+	add := func(severity sinks.Severity, detail, fix string) {
+		findings = append(findings, sinks.Finding{Severity: severity, Check: "configuration", Detail: detail, Fix: fix})
+	}
+	if problems != nil {
+		for problem := range strings.SplitSeq(problems.Error(), "\n") {
+			add(sinks.Failure, problem, "Correct it in the environment. `relay run --help` describes each variable.")
+		}
+	}
+	for _, stranger := range config.Strangers(sections()...) {
+		add(sinks.Warning, stranger.Name+" is unknown, and ignored", "Remove it, or rename it if you meant "+stranger.Nearest+".")
+	}
+	if findings == nil {
+		add(sinks.Fine, "every variable is valid", "")
+	}
+	return findings
+}
+
+type diagnosis struct {
+	Failures int           `json:"failures"`
+	Warnings int           `json:"warnings"`
+	Findings []jsonFinding `json:"findings"`
+}
+
+type jsonFinding struct {
+	Severity sinks.Severity `json:"severity"`
+	Check    string         `json:"check"`
+	Detail   string         `json:"detail"`
+	Fix      string         `json:"fix,omitempty"`
+}
+
+func newDiagnosis(findings []sinks.Finding) (d diagnosis) {
+	count := map[sinks.Severity]int{}
+	for _, f := range findings {
+		d.Findings = append(d.Findings, jsonFinding(f))
+		count[f.Severity]++
+	}
+	d.Failures, d.Warnings = count[sinks.Failure], count[sinks.Warning]
+	return d
+}
+
+func (d diagnosis) print(w io.Writer) error {
+	var out strings.Builder
+	for _, f := range d.Findings {
+		severity := string(f.Severity)
+		if f.Severity != sinks.Fine {
+			severity = strings.ToUpper(severity)
+		}
+		fmt.Fprintf(&out, "%-8s %-14s %s\n", severity, f.Check, term.Line(f.Detail))
+		if f.Fix != "" {
+			fmt.Fprintf(&out, "%23s Fix: %s\n", "", term.Line(f.Fix))
+		}
+	}
+	_, err := fmt.Fprintf(w, "%s\n%s, %s.\n", &out, term.Plural(d.Failures, "failure"), term.Plural(d.Warnings, "warning"))
+	return err
+}
