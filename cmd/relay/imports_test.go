@@ -17,12 +17,13 @@ import (
 // The lists hold whatever the project's own packages beneath each one import,
 // beside the standard library, so a new client cannot slip past them.
 func TestImportGraph(t *testing.T) {
-	const pgx, prometheus = "github.com/jackc/pgx/v5", "github.com/prometheus/"
-	inbox := []string{pgx, prometheus, "golang.org/x/", "github.com/gowebpki/jcs", "./inbox$", "./inbox/internal/", "./internal/", "./migrations", "./sinks$"}
+	const pgx, prometheus, otel = "github.com/jackc/pgx/v5", "github.com/prometheus/", "go.opentelemetry.io/otel"
+	inbox := []string{pgx, prometheus, "golang.org/x/", "github.com/gowebpki/jcs", "./inbox$", "./inbox/internal/", "./internal/", "./migrations", "./sinks$",
+		otel + "$", otel + "/attribute$", otel + "/codes$", otel + "/propagation$", otel + "/trace$"}
 	for pkg, allowed := range map[string][]string{
 		"sinks":          {},
 		"migrations":     {},
-		"outbox":         {pgx, "go.opentelemetry.io/otel/propagation$", "go.opentelemetry.io/otel/trace$"},
+		"outbox":         {pgx, otel + "/propagation$", otel + "/trace$"},
 		"relay":          {pgx, prometheus, "golang.org/x/", "github.com/google/uuid", "./internal/", "./migrations", "./sinks$"},
 		"inbox":          inbox,
 		"inbox/rabbitmq": slices.Concat(inbox, []string{"github.com/rabbitmq/amqp091-go", "./sinks/rabbitmq$"}),
