@@ -3,6 +3,7 @@ package rabbitmq_test
 import (
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"log/slog"
 	"net/http"
@@ -33,6 +34,10 @@ var (
 )
 
 func TestMain(m *testing.M) {
+	flag.Parse()
+	if flag.Lookup("test.fuzzworker").Value.String() == "true" {
+		os.Exit(m.Run()) // the fuzzer's processes need no broker
+	}
 	if err := runWithBroker(m); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
