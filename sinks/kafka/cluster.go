@@ -27,6 +27,8 @@ const (
 	problemFreshFor = time.Second
 	// remembered is how long a stale entry still tells that a problem is not new.
 	remembered = 10 * time.Minute
+	// maxRemembered bounds a cache, since each row may name another topic.
+	maxRemembered = 10_000
 
 	noLeader = -1
 )
@@ -142,6 +144,9 @@ func fetchSizeLimit(ctx context.Context, client *kgo.Client, name string) int {
 func ask[T any](ctx context.Context, client *kgo.Client, request func(context.Context) (*T, error)) (*T, error) {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
+	// A call with little time must still get past a silent broker, more than once.
+	deadline, _ := ctx.Deadline()
+	nextAfter := min(askNextAfter, time.Until(deadline)/8)
 
 	type answer struct {
 		resp *T
@@ -165,7 +170,7 @@ func ask[T any](ctx context.Context, client *kgo.Client, request func(context.Co
 			}
 			failed++
 			firstErr = cmp.Or(firstErr, a.err)
-		case <-time.After(askNextAfter):
+		case <-time.After(nextAfter):
 		case <-ctx.Done():
 			return nil, fmt.Errorf("no answer from Kafka: %w", cmp.Or(firstErr, ctx.Err()))
 		}
@@ -196,7 +201,8 @@ func (e *expiring[K, V]) get(key K) (value V, fresh bool) {
 func (e *expiring[K, V]) put(key K, value V, freshFor time.Duration) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if e.entries == nil {
+	// Starting afresh costs a few requests, never a wrong outcome.
+	if _, known := e.entries[key]; e.entries == nil || !known && len(e.entries) >= maxRemembered {
 		e.entries = map[K]expiringEntry[V]{}
 	}
 	now := time.Now()

@@ -2,6 +2,7 @@ package kafka_test
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -9,6 +10,7 @@ import (
 	"slices"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -151,6 +153,28 @@ func TestOneSilentBrokerPushesBackOnlyItsPartitions(t *testing.T) {
 	results := publish(t, sink, slices.Concat(messages("stock", 5, 1), messages("orders", 50, 10)))
 	requireAll(t, sinks.PushedBack, "no answer from broker 0", results[:5])
 	requireAll(t, sinks.Confirmed, "", results[5:])
+}
+
+// The relay's shortest claim timeout leaves a call half a second. Were the stall
+// reported as Unknown, its rows would stay at the front and starve the others.
+func TestASilentSeedBrokerIsPushedBackWithinAShortDeadline(t *testing.T) {
+	t.Parallel()
+	cluster, sink := fakeCluster(t, nil)
+	require.NoError(t, cluster.MoveTopicPartition("stock", 0, 0))
+	cluster.Control(func(kmsg.Request) (kmsg.Response, error, bool) {
+		cluster.KeepControl()
+		return nil, nil, cluster.CurrentNode() == 0
+	})
+	// A busy machine can spoil a try, but cannot make one succeed.
+	for start := time.Now(); ; {
+		ctx, cancel := context.WithTimeout(t.Context(), 500*time.Millisecond)
+		results := sink.Publish(ctx, messages("stock", 5, 1))
+		cancel()
+		if results[0].Outcome != sinks.Unknown || time.Since(start) > deadline {
+			requireAll(t, sinks.PushedBack, "no answer from broker 0", results)
+			return
+		}
+	}
 }
 
 func TestUnnamedCulpritIsFoundAndHoldsItsKey(t *testing.T) {
