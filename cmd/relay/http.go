@@ -30,8 +30,10 @@ func newRegistry() *prometheus.Registry {
 	return registry
 }
 
-func routes(metrics prometheus.Gatherer, live, ready func() error) http.Handler {
+// routes answers probes and scrapes under any host name. The dashboard checks its own.
+func routes(metrics prometheus.Gatherer, live, ready func() error, dashboard http.Handler) http.Handler {
 	mux := http.NewServeMux()
+	mux.Handle("/", dashboard)
 	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{MaxRequestsInFlight: 16}))
 	mux.Handle("GET /healthz", probe(live))
 	mux.Handle("GET /readyz", probe(ready))
@@ -63,10 +65,10 @@ func serve(ctx context.Context, addr *config.Address, handler http.Handler, log 
 		MaxHeaderBytes:    64 << 10,
 		ErrorLog:          slog.NewLogLogger(log.Handler(), slog.LevelWarn),
 	}
-	log.Info("serving metrics and health", "addr", listener.Addr().String())
+	log.Info("serving the dashboard, metrics and health", "addr", listener.Addr().String())
 	go func() {
 		if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
-			log.Error("no longer serving metrics and health", "error", err)
+			log.Error("no longer serving the dashboard, metrics and health", "error", err)
 		}
 	}()
 	return func() { _ = server.Close() }, nil

@@ -24,9 +24,10 @@ func runCommand() *cobra.Command {
 
 func run(ctx context.Context) error {
 	var database databaseSettings
+	var board dashboardSettings
 	settings := newRunSettings()
 	log, logErr := startLog()
-	settingsErr := config.Load(&database, settings)
+	settingsErr := config.Load(&database, settings, &board)
 	sink, sinkErr := openSink(settings.Sink.Value, log)
 	if sink != nil {
 		defer func() { _ = sink.Close() }()
@@ -41,7 +42,7 @@ func run(ctx context.Context) error {
 	}
 	traced, flush := tracing.Start(ctx, sink, tracing.Service{Version: readBuild().Version, Sink: settings.Sink.Value, Destination: settings.Destination.Value}, log)
 	defer flush()
-	registry := newRegistry()
+	registry := &engineRegistry{Registry: newRegistry()}
 	engineConfig.Sink, engineConfig.Logger, engineConfig.Metrics = traced, log, registry
 	engine, err := relay.New(engineConfig)
 	if err != nil {
@@ -50,7 +51,11 @@ func run(ctx context.Context) error {
 
 	log.Info("starting", "version", readBuild().Version, "sink", settings.Sink.Value, "destination", settings.Destination.Value)
 	if settings.HTTPAddr.Value != "" {
-		stop, err := serve(ctx, &settings.HTTPAddr, routes(registry, engine.Live, engine.Ready), log)
+		pages, err := board.start(ctx, &database, settings, registry.engine, engine.Ready, log)
+		if err != nil {
+			return err
+		}
+		stop, err := serve(ctx, &settings.HTTPAddr, routes(registry, engine.Live, engine.Ready, pages), log)
 		if err != nil {
 			return err
 		}

@@ -16,6 +16,7 @@ func sections() []config.Section {
 	all := []config.Section{
 		{Title: "Database", Group: &databaseSettings{}},
 		{Title: "Relay", Group: newRunSettings()},
+		{Title: "Dashboard", Group: &dashboardSettings{}},
 		{Title: "Log", Group: &logSettings{}},
 	}
 	for _, kind := range sinkKinds {

@@ -1,0 +1,78 @@
+// Package dashboard serves a relay's web pages. Anyone who can reach them sees
+// totals. Whatever came from a message, and every action, needs the token.
+package dashboard
+
+import (
+	"embed"
+	"log/slog"
+	"net/http"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/metrics"
+)
+
+//go:embed static templates
+var files embed.FS
+
+// Config describes the relay that a dashboard shows.
+type Config struct {
+	Destination, Sink string
+	// Retains is whether sent rows stay long enough for rates to be read from them.
+	Retains bool
+	Metrics *metrics.Relay
+	Ready   func() error
+	// Admin must not share connections with the engine. Only requests use it.
+	Admin *admin.Admin
+
+	// Token returns the admin token as it is now, or "" if there is none.
+	Token func() (string, error)
+	// Hosts are the names to answer to, beside localhost and IP addresses, as from Hostname.
+	Hosts []string
+	Log   *slog.Logger
+}
+
+// Dashboard is the pages, and the history behind their charts.
+type Dashboard struct {
+	config  Config
+	history history
+	status  statusCache
+	// acting lets one action run at a time, which leaves a connection for pages.
+	acting *semaphore.Weighted
+	// readLimit is how long a page may wait for the database.
+	readLimit time.Duration
+}
+
+// New does no work in the background. Record fills the charts.
+func New(config Config) *Dashboard {
+	return &Dashboard{config: config, acting: semaphore.NewWeighted(1), readLimit: 10 * time.Second}
+}
+
+// Handler serves the pages. All lie at the top and link to each other by
+// relative addresses, so a proxy can put them under any path.
+func (d *Dashboard) Handler() http.Handler {
+	mux := http.NewServeMux()
+	mux.HandleFunc("GET /static/{name}", func(w http.ResponseWriter, r *http.Request) {
+		http.ServeFileFS(w, r, files, "static/"+r.PathValue("name"))
+	})
+	for pattern, page := range map[string]pageFunc{
+		"GET /{$}":      d.overview,
+		"GET /signin":   d.signInPage,
+		"POST /signin":  d.signIn,
+		"POST /signout": d.signOut,
+		"GET /dead":     d.private(d.deadLetters),
+		"GET /blocked":  d.private(d.blockedKeys),
+		"GET /messages": d.private(d.messages),
+		"GET /search":   d.private(d.search),
+		"GET /message":  d.private(d.message),
+		"GET /retry":    d.private(d.preview(admin.Retry)),
+		"POST /retry":   d.private(d.apply(admin.Retry)),
+		"GET /discard":  d.private(d.preview(admin.Discard)),
+		"POST /discard": d.private(d.apply(admin.Discard)),
+	} {
+		mux.Handle(pattern, d.serve(page))
+	}
+	return guard(d.config.Hosts, mux)
+}

@@ -1,0 +1,181 @@
+package dashboard
+
+import (
+	"context"
+	"math"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	dto "github.com/prometheus/client_model/go"
+)
+
+const (
+	historyLength   = time.Hour + 2*time.Minute
+	sampleInterval  = 2 * time.Second
+	backlogInterval = 10 * time.Second
+	// A point stands for this long, after which its line has a gap.
+	pointLife = 25 * time.Second
+)
+
+type point[T any] struct {
+	at    time.Time
+	value T
+}
+
+// track is the recent values of one thing, oldest first. Its writers add at
+// most one every sampleInterval or so, which bounds it.
+type track[T any] struct {
+	mu     sync.Mutex
+	points []point[T]
+}
+
+func (t *track[T]) add(value T) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	now := time.Now()
+	for len(t.points) > 0 && now.Sub(t.points[0].at) > historyLength {
+		t.points = t.points[1:]
+	}
+	t.points = append(t.points, point[T]{now, value})
+}
+
+// between returns the points after one moment, up to and including another.
+func (t *track[T]) between(from, to time.Time) []point[T] {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	after := func(moment time.Time) int {
+		i, _ := slices.BinarySearchFunc(t.points, moment.Add(1), func(p point[T], m time.Time) int { return p.at.Compare(m) })
+		return i
+	}
+	return t.points[after(from):after(to)]
+}
+
+// levels gives the latest value at each step of a window.
+func levels[T any](t *track[T], w window, pick func(T) float64) []float64 {
+	return w.each(func(at time.Time) float64 {
+		if points := t.between(at.Add(-pointLife), at); len(points) > 0 {
+			return pick(points[len(points)-1].value)
+		}
+		return math.NaN()
+	})
+}
+
+// changes compares the counters at each step with those a while before it.
+func (h *history) changes(w window, over time.Duration, compare func(before, after point[counters]) float64) []float64 {
+	return w.each(func(at time.Time) float64 {
+		if points := h.counters.between(at.Add(-max(over, w.step())-sampleInterval), at); len(points) > 1 {
+			return compare(points[0], points[len(points)-1])
+		}
+		return math.NaN()
+	})
+}
+
+type history struct {
+	counters track[counters]
+	backlog  track[backlog]
+	rates    track[rates]
+}
+
+// counters is what this relay has done since it started.
+type counters struct {
+	sent float64
+	// bounds are the latency histogram's, and within counts the deliveries up
+	// to each. Its extra last item counts all.
+	bounds, within []float64
+}
+
+type backlog struct{ pending, stuck, dead float64 }
+
+type rates struct{ in, out float64 }
+
+func read(m prometheus.Metric) *dto.Metric {
+	var value dto.Metric
+	_ = m.Write(&value) // plain counters, gauges and histograms cannot fail
+	return &value
+}
+
+func isOn(g prometheus.Gauge) bool { return read(g).GetGauge().GetValue() == 1 }
+
+func (d *Dashboard) readCounters() counters {
+	m := d.config.Metrics
+	latency := read(m.Latency).GetHistogram()
+	c := counters{sent: read(m.Settled.WithLabelValues("sent")).GetCounter().GetValue() +
+		read(m.Settled.WithLabelValues("unconfirmed")).GetCounter().GetValue()}
+	for _, bucket := range latency.GetBucket() {
+		c.bounds, c.within = append(c.bounds, bucket.GetUpperBound()), append(c.within, float64(bucket.GetCumulativeCount()))
+	}
+	c.within = append(c.within, float64(latency.GetSampleCount()))
+	return c
+}
+
+func sendRate(before, after point[counters]) float64 {
+	return (after.value.sent - before.value.sent) / after.at.Sub(before.at).Seconds()
+}
+
+// quantile takes deliveries to be spread evenly within a bucket, as Prometheus does.
+func quantile(q float64) func(before, after point[counters]) float64 {
+	return func(before, after point[counters]) float64 {
+		bounds := after.value.bounds
+		within := func(i int) float64 { return after.value.within[i] - before.value.within[i] }
+		rank := q * within(len(bounds))
+		if rank == 0 {
+			return math.NaN()
+		}
+		var low, below float64
+		for i, high := range bounds {
+			if within(i) >= rank {
+				return low + (high-low)*(rank-below)/(within(i)-below)
+			}
+			low, below = high, within(i)
+		}
+		return low
+	}
+}
+
+// Record keeps the charts' history until the context ends.
+func (d *Dashboard) Record(ctx context.Context) {
+	own := prometheus.NewRegistry()
+	own.MustRegister(d.config.Metrics)
+	batches := 0.0
+	go every(ctx, backlogInterval, func() { batches = d.recordBacklog(own, batches) })
+	every(ctx, sampleInterval, func() { d.history.counters.add(d.readCounters()) })
+}
+
+func every(ctx context.Context, interval time.Duration, work func()) {
+	for ticks := time.Tick(interval); ctx.Err() == nil; {
+		work()
+		select {
+		case <-ctx.Done():
+		case <-ticks:
+		}
+	}
+}
+
+// recordBacklog lets someone who comes late see how a backlog grew. It costs
+// what a scrape does, so it rests while the relay is idle or the overview is open.
+func (d *Dashboard) recordBacklog(own prometheus.Gatherer, batchesBefore float64) (batches float64) {
+	m, now := d.config.Metrics, time.Now()
+	batches = read(m.BatchRows).GetHistogram().GetSampleSum()
+	idle := batches == batchesBefore && isOn(m.SinkUp)
+	if idle || !isOn(m.DatabaseUp) || len(d.history.rates.between(now.Add(-backlogInterval), now)) > 0 {
+		return batches
+	}
+	families, _ := own.Gather()
+	for _, family := range families {
+		if family.GetName() != "outbox_relay_backlog_messages" {
+			continue
+		}
+		rows := map[string]float64{}
+		for _, series := range family.GetMetric() {
+			for _, label := range series.GetLabel() {
+				if label.GetName() == "status" {
+					rows[label.GetValue()] = series.GetGauge().GetValue()
+				}
+			}
+		}
+		d.history.backlog.add(backlog{rows["pending"], rows["retrying"] + rows["held"], rows["dead"]})
+	}
+	return batches
+}

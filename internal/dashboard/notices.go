@@ -1,0 +1,96 @@
+package dashboard
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/term"
+)
+
+// notice is a line at the top of the overview.
+type notice struct {
+	Tone, Title, Advice string
+	Link, LinkText      string
+	// Detail is in the words of a server or a person, so only operators see it.
+	Detail string
+}
+
+// notices says what is wrong, the worst first, or that nothing is. The status may be nil.
+func (d *Dashboard) notices(s *admin.Status, statusErr error) []notice {
+	var all []notice
+	outage := d.outage(s)
+	if outage != nil {
+		all = append(all, *outage)
+	}
+	if statusErr != nil && isOn(d.config.Metrics.DatabaseUp) {
+		n := notice{Tone: "warn", Title: "The figures cannot be read.", Advice: "`relay doctor` checks the database.", Detail: statusErr.Error()}
+		if errors.Is(statusErr, errNoStatusYet) {
+			n = notice{Tone: "warn", Title: "Waiting for PostgreSQL.", Advice: "The figures appear when it answers."}
+		}
+		all = append(all, n)
+	}
+	if s != nil && s.Paused != nil || s == nil && isOn(d.config.Metrics.Paused) {
+		n := notice{Tone: "warn", Title: "This destination is paused.",
+			Advice: "No relay sends its messages until you run `relay resume --destination " + term.Word(d.config.Destination) + "`."}
+		n.Detail = problemText(s, "paused")
+		all = append(all, n)
+	}
+	if len(all) == 0 {
+		all = append(all, notice{Tone: "good", Title: "The relay is working.", Advice: "PostgreSQL and the broker both answer."})
+	}
+	if s == nil {
+		return all
+	}
+	if dead := s.Counts["dead"]; dead.N > 0 {
+		all = append(all, notice{Tone: "bad", Title: messagesAre(dead) + " dead.",
+			Advice: "The relay has given up, and waits for you.", Link: "dead", LinkText: "See why"})
+	}
+	if retrying := s.Counts["retrying"]; retrying.N > 0 {
+		all = append(all, notice{Tone: "warn", Title: messagesAre(retrying) + " being retried.",
+			Advice: "The broker refused or pushed back.", Link: "messages?status=retrying", LinkText: "See why"})
+	}
+	return all
+}
+
+// outage names what keeps all messages from flowing, if anything does.
+func (d *Dashboard) outage(s *admin.Status) *notice {
+	const waiting = "Messages wait in the outbox, and none is lost. "
+	m, n := d.config.Metrics, &notice{Tone: "bad"}
+	unready := d.config.Ready()
+	if unready != nil {
+		n.Detail = unready.Error()
+	}
+	switch stalled := problemText(s, "stalled"); {
+	case !isOn(m.DatabaseUp):
+		n.Title, n.Advice = "PostgreSQL is down or out of reach.", "Nothing is sent until it answers. The relay keeps trying."
+	case isOn(m.SinkBlocked):
+		n.Title, n.Advice = "The broker has blocked publishers.", waiting+"Check its memory and disk."
+	case !isOn(m.SinkUp):
+		n.Title, n.Advice = "The broker is down or out of reach.", waiting+"`relay doctor` tests the broker."
+	case unready != nil:
+		n.Title, n.Advice = "The relay is not sending.", waiting+"PostgreSQL or the broker is failing or slow: `relay doctor` tests both."
+	case stalled != "":
+		n.Title, n.Advice, n.Detail = "Nothing has been sent for a minute.", waiting+"`relay doctor` looks for the cause.", stalled
+	default:
+		return nil
+	}
+	return n
+}
+
+func problemText(s *admin.Status, kind string) string {
+	if s != nil {
+		if i := slices.IndexFunc(s.Problems, func(p admin.Problem) bool { return p.Kind == kind }); i >= 0 {
+			return s.Problems[i].Text
+		}
+	}
+	return ""
+}
+
+func messagesAre(c admin.Count) string {
+	if c.N == 1 {
+		return "1 message is"
+	}
+	return fmt.Sprintf("%s messages are", c)
+}

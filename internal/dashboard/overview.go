@@ -1,0 +1,111 @@
+package dashboard
+
+import (
+	"slices"
+	"time"
+
+	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/term"
+)
+
+// ranges are the choices of how far back the charts reach. The first is the default.
+var ranges = []chartRange{{"5m", 5 * time.Minute}, {"15m", 15 * time.Minute}, {"1h", time.Hour}}
+
+type chartRange struct {
+	Name   string
+	length time.Duration
+}
+
+type tile struct{ ID, Name, Value, Note, Tone, Link string }
+
+type overviewPage struct {
+	Destination, About string
+	Ranges             []chartRange
+	Range              string
+	Notices            []notice
+	Tiles              []tile
+	Charts             []chart
+}
+
+// overview is the one public page: nothing from a message or an error may reach it unless signed in.
+func (d *Dashboard) overview(r *request) (view, error) {
+	s, err := d.currentStatus()
+	chosen := ranges[max(0, slices.IndexFunc(ranges, func(c chartRange) bool { return c.Name == r.FormValue("range") }))]
+	page := overviewPage{
+		Destination: d.config.Destination, About: "to " + d.config.Sink, Ranges: ranges, Range: chosen.Name,
+		Notices: d.notices(s, err), Tiles: tiles(s), Charts: d.charts(window{time.Now(), chosen.length}, s),
+	}
+	if s != nil && s.Relays > 0 {
+		page.About += " · " + term.Plural(s.Relays, "relay")
+	}
+	if r.operator == "" {
+		for i := range page.Notices {
+			page.Notices[i].Detail = ""
+		}
+	}
+	title := "Overview"
+	if worst := page.Notices[0]; worst.Tone != "good" {
+		title = worst.Title[:len(worst.Title)-1]
+	}
+	return view{Template: "overview", Title: title, Data: page}, nil
+}
+
+func tiles(s *admin.Status) []tile {
+	var known admin.Status
+	if s != nil {
+		known = *s
+	}
+	count := func(id, name string, c admin.Count, tone, link, note string) tile {
+		t := tile{ID: id, Name: name, Value: c.String(), Note: note, Link: link}
+		if s == nil {
+			t.Value, t.Note = "–", "not known"
+		} else if c.N > 0 {
+			t.Tone = tone
+		}
+		return t
+	}
+	status := func(status, name, tone, note string) tile {
+		return count(status, name, known.Counts[status], tone, "messages?status="+status, note)
+	}
+	drain := "not draining"
+	switch left := known.DrainSeconds; {
+	case left != nil && *left < 1:
+		drain = "keeping up"
+	case left != nil:
+		drain = "drains in " + span(*left)
+	}
+	lastSent := "none in the table"
+	if !known.LastSentAt.IsZero() {
+		lastSent = "last " + ago(known.LastSentAt)
+	}
+	return []tile{
+		status("pending", "Pending", "", drain),
+		status("retrying", "Retrying", "warn", "awaiting an attempt"),
+		count("held", "Held", known.Counts["held"], "warn", "blocked", "blocked keys: "+known.BlockedKeys.String()),
+		count("dead", "Dead", known.Counts["dead"], "bad", "dead", "awaiting an operator"),
+		status("scheduled", "Scheduled", "", "not yet due"),
+		status("sent", "Sent", "", lastSent),
+	}
+}
+
+func (d *Dashboard) charts(w window, s *admin.Status) []chart {
+	h := &d.history
+	// A minute, to match the rates that come from the database.
+	flow := []series{{"Sent by this relay", "green", h.changes(w, time.Minute, sendRate)}}
+	if d.config.Retains {
+		if s != nil && s.Relays != 1 {
+			flow = append(flow, series{"Sent by all", "violet", levels(&h.rates, w, func(r rates) float64 { return r.out })})
+		}
+		flow = append(flow, series{"Written", "blue", levels(&h.rates, w, func(r rates) float64 { return r.in })})
+	}
+	return []chart{
+		drawChart("rates", "In and out", "messages a second, over a minute", w, figure, flow...),
+		drawChart("backlog", "Backlog", "messages", w, figure,
+			series{"Pending", "blue", levels(&h.backlog, w, func(b backlog) float64 { return b.pending })},
+			series{"Retrying or held", "amber", levels(&h.backlog, w, func(b backlog) float64 { return b.stuck })},
+			series{"Dead", "red", levels(&h.backlog, w, func(b backlog) float64 { return b.dead })}),
+		drawChart("latency", "Latency", "from insert to confirm, on this relay", w, span,
+			series{"Median", "green", h.changes(w, 10*time.Second, quantile(.5))},
+			series{"99th percentile", "violet", h.changes(w, 10*time.Second, quantile(.99))}),
+	}
+}

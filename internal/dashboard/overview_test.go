@@ -1,0 +1,129 @@
+package dashboard
+
+import (
+	"math"
+	"net/http"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestTheOverviewNamesWhatIsWrong(t *testing.T) {
+	r := newRig(t)
+	m := r.config.Metrics
+	says := func(want string) {
+		t.Helper()
+		assert.NotContains(t, r.overviewSays(want).text(), "The relay is working")
+	}
+	r.overviewSays("The relay is working")
+
+	r.exec(`INSERT INTO outbox.pauses (destination) VALUES ('default')`)
+	says("This destination is paused. No relay sends its messages until you run relay resume --destination default.")
+	r.unready.Store(new("stalled for 6s"))
+	says("The relay is not sending")
+	m.SinkUp.Set(0)
+	says("The broker is down")
+	m.SinkBlocked.Set(1)
+	says("The broker has blocked publishers")
+
+	r.proxy.Refuse(true)
+	r.proxy.Cut()
+	says("The figures cannot be read")
+	m.DatabaseUp.Set(0)
+	says("PostgreSQL is down")
+	assert.Contains(t, r.get("").text(), "Pending – not known")
+	assert.NotContains(t, r.get("").html, "user=postgres")
+	assert.Equal(t, http.StatusServiceUnavailable, r.signedIn().get("dead").status)
+}
+
+func TestPagesAnswerWhilePostgresIsFrozen(t *testing.T) {
+	r := newRig(t).signedIn()
+	r.readLimit = 2 * statusWait
+	r.proxy.Freeze()
+	defer r.proxy.Thaw()
+	var pages sync.WaitGroup
+	pages.Go(func() { assert.Contains(t, r.get("dead").text(), "PostgreSQL did not answer in time") })
+	assert.Regexp(t, "Waiting for PostgreSQL|The figures cannot be read", r.get("").text())
+	pages.Wait()
+}
+
+func TestViewersShareOneRead(t *testing.T) {
+	r := newRig(t)
+	assert.Zero(t, r.pool.Stat().TotalConns())
+
+	// The lock keeps the first read under way until every viewer has come.
+	tx, err := r.db.Begin(t.Context())
+	require.NoError(t, err)
+	defer func() { _ = tx.Rollback(t.Context()) }()
+	_, err = tx.Exec(t.Context(), `LOCK outbox.pauses`)
+	require.NoError(t, err)
+	var viewers sync.WaitGroup
+	for range 20 {
+		viewers.Go(func() { r.get("") })
+	}
+	viewers.Wait()
+	require.NoError(t, tx.Rollback(t.Context()))
+	require.Eventually(t, func() bool { return len(r.history.rates.between(time.Time{}, time.Now())) > 0 }, time.Minute, 10*time.Millisecond)
+	assert.EqualValues(t, 1, r.pool.Stat().AcquireCount())
+}
+
+func TestTheBacklogIsRecordedOnlyWhileThereIsWork(t *testing.T) {
+	r := newRig(t)
+	own := prometheus.NewRegistry()
+	own.MustRegister(r.config.Metrics)
+	recorded := func() []point[backlog] { return r.history.backlog.between(time.Time{}, time.Now()) }
+
+	r.readCounters()
+	batches := r.recordBacklog(own, 0)
+	assert.Zero(t, r.backlogReads.Load())
+
+	r.config.Metrics.BatchRows.Observe(3)
+	batches = r.recordBacklog(own, batches)
+	batches = r.recordBacklog(own, batches)
+	require.Len(t, recorded(), 1)
+	assert.Equal(t, backlog{pending: 7, stuck: 5, dead: 1}, recorded()[0].value)
+
+	r.config.Metrics.SinkUp.Set(0)
+	r.recordBacklog(own, batches)
+	assert.Len(t, recorded(), 2)
+	assert.Zero(t, r.pool.Stat().TotalConns())
+}
+
+func TestChartValues(t *testing.T) {
+	r := newRig(t)
+	now, m := time.Now(), r.config.Metrics
+	sample := func(age time.Duration) {
+		r.history.counters.points = append(r.history.counters.points, point[counters]{now.Add(-age), r.readCounters()})
+	}
+	m.Latency.Observe(3000) // before the window
+	sample(10 * time.Second)
+	m.Settled.WithLabelValues("sent").Add(250)
+	for range 98 {
+		m.Latency.Observe(.02)
+	}
+	m.Latency.Observe(2)
+	m.Latency.Observe(2)
+	sample(0)
+	r.history.backlog.points = []point[backlog]{{now.Add(-5 * time.Minute), backlog{pending: 150}}, {now, backlog{pending: 50}}}
+
+	charts := r.charts(window{now, 5 * time.Minute}, nil)
+	assert.Equal(t, "25", charts[0].Lines[0].Latest)
+	assert.Equal(t, "–", charts[0].Lines[1].Latest, "nobody has looked, so nothing is known of writes")
+	assert.Equal(t, [3]string{"200", "100", "0"}, charts[1].Ticks)
+	assert.Regexp(t, `^M0 25.0h0(L\d+ 25.0){12}M150 75.0h0$`, charts[1].Lines[0].Path, "a gap stays a gap")
+	assert.Equal(t, "17.7 ms", charts[2].Lines[0].Latest)
+	assert.Equal(t, "1.8 s", charts[2].Lines[1].Latest)
+
+	last := r.history.counters.points[1]
+	assert.True(t, math.IsNaN(quantile(.5)(last, last)), "no deliveries have no latency")
+}
+
+func TestHistoryIsBounded(t *testing.T) {
+	old := track[int]{points: []point[int]{{time.Now().Add(-2 * historyLength), 1}, {time.Now(), 2}}}
+	old.add(3)
+	assert.Len(t, old.points, 2)
+}

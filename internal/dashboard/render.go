@@ -1,0 +1,97 @@
+package dashboard
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"html/template"
+	"net/http"
+	"sync"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/term"
+)
+
+type request struct {
+	*http.Request
+	response http.ResponseWriter
+	operator string // empty unless signed in
+}
+
+type pageFunc func(*request) (view, error)
+
+// view is a page to show, or a relative address to go to.
+type view struct {
+	redirect string
+	status   int
+
+	Template, Title, Query string
+	Data                   any
+	Destination, Operator  string
+}
+
+// Whatever came from a message goes through visible, lines or cut, which spell
+// out the characters that a browser would hide or obey. html/template sees to markup.
+var templateFuncs = template.FuncMap{
+	"visible": term.Line, "lines": term.Block, "cut": term.Cut,
+	"plural": term.Plural[int64], "comma": humanize.Comma, "ago": ago, "stamp": stamp, "prose": prose,
+	"bytes": func(n int) string { return humanize.IBytes(uint64(n)) },
+}
+
+var templates = sync.OnceValue(func() map[string]*template.Template {
+	all := map[string]*template.Template{}
+	for _, name := range []string{"overview", "signin", "dead", "blocked", "messages", "message", "confirm", "problem"} {
+		all[name] = template.Must(template.New("layout.html").Funcs(templateFuncs).ParseFS(files,
+			"templates/layout.html", "templates/parts.html", "templates/"+name+".html"))
+	}
+	return all
+})
+
+func (d *Dashboard) serve(page pageFunc) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		ctx, cancel := context.WithTimeout(r.Context(), d.readLimit)
+		defer cancel()
+		operator := d.operator(r)
+		v, err := page(&request{Request: r.WithContext(ctx), response: w, operator: operator})
+		if err != nil {
+			v = explain(err)
+		}
+		if v.redirect != "" {
+			w.Header().Set("Location", v.redirect) // http.Redirect would make it absolute
+			w.WriteHeader(http.StatusSeeOther)
+			return
+		}
+		v.Destination, v.Operator = d.config.Destination, operator
+		var html bytes.Buffer
+		if err := templates()[v.Template].Execute(&html, v); err != nil {
+			d.config.Log.Error("the dashboard cannot draw a page", "page", v.Template, "error", err)
+			http.Error(w, "The page cannot be drawn. The relay's log says why.", http.StatusInternalServerError)
+			return
+		}
+		w.Header().Set("Content-Type", "text/html; charset=utf-8")
+		w.WriteHeader(cmp.Or(v.status, http.StatusOK))
+		_, _ = html.WriteTo(w)
+	}
+}
+
+func problem(status int, title, advice string, cause error) view {
+	return view{status: status, Template: "problem", Title: title, Data: struct {
+		Title, Advice string
+		Cause         error
+	}{title, advice, cause}}
+}
+
+// explain shows the cause, so only private pages may return an error.
+func explain(err error) view {
+	switch {
+	case errors.Is(err, admin.ErrInvalid):
+		return problem(http.StatusBadRequest, "That request is not valid", "Nothing was changed.", err)
+	case errors.Is(err, context.DeadlineExceeded):
+		return problem(http.StatusServiceUnavailable, "PostgreSQL did not answer in time",
+			"Reload to try again. The relay's commands wait longer than a page does.", nil)
+	}
+	return problem(http.StatusServiceUnavailable, "The outbox cannot be read", "Reload to try again. `relay doctor` checks the database.", err)
+}

@@ -1,0 +1,130 @@
+package dashboard
+
+import (
+	"cmp"
+	"crypto/hmac"
+	"crypto/sha256"
+	"encoding/base64"
+	"fmt"
+	"hash/crc32"
+	"net/http"
+	"regexp"
+	"strconv"
+	"strings"
+	"time"
+)
+
+const (
+	sessionLife  = 12 * time.Hour
+	maxNameBytes = 100
+)
+
+// A session is a name and an end, signed with the token. So it holds on every
+// relay that shares the token, and a new token ends it.
+func seal(token, name string, until time.Time) string {
+	claim := fmt.Sprintf("%d.%s", until.Unix(), base64.RawURLEncoding.EncodeToString([]byte(name)))
+	return claim + "." + sign(token, claim)
+}
+
+// unseal returns the name in a session that is genuine and current, or "".
+func unseal(token, session string) string {
+	parts := strings.Split(session, ".")
+	if token == "" || len(parts) != 3 || !hmac.Equal([]byte(parts[2]), []byte(sign(token, parts[0]+"."+parts[1]))) {
+		return ""
+	}
+	until, _ := strconv.ParseInt(parts[0], 10, 64)
+	if time.Now().Unix() >= until {
+		return ""
+	}
+	name, _ := base64.RawURLEncoding.DecodeString(parts[1])
+	return string(name)
+}
+
+func sign(token, claim string) string {
+	mac := hmac.New(sha256.New, []byte(token))
+	mac.Write([]byte(claim))
+	return base64.RawURLEncoding.EncodeToString(mac.Sum(nil))
+}
+
+// Browsers share cookies between ports, so each address gets its own name.
+func cookieName(r *http.Request) string {
+	return fmt.Sprintf("relay_session_%08x", crc32.ChecksumIEEE([]byte(r.Host)))
+}
+
+func setSession(w http.ResponseWriter, r *http.Request, value string, life time.Duration) {
+	http.SetCookie(w, &http.Cookie{
+		Name: cookieName(r), Value: value, MaxAge: int(life.Seconds()), HttpOnly: true,
+		// Lax keeps a link from an alert working. A proxy may end TLS, so only the browser knows of it.
+		SameSite: http.SameSiteLaxMode, Secure: strings.HasPrefix(r.Header.Get("Origin"), "https://"),
+	})
+}
+
+// operator returns the name of whoever is signed in, or "".
+func (d *Dashboard) operator(r *http.Request) string {
+	cookie, err := r.Cookie(cookieName(r))
+	if err != nil {
+		return ""
+	}
+	token, err := d.config.Token()
+	if err != nil {
+		return ""
+	}
+	return unseal(token, cookie.Value)
+}
+
+// private serves a page to operators, and the sign-in form to anyone else.
+func (d *Dashboard) private(page pageFunc) pageFunc {
+	return func(r *request) (view, error) {
+		if r.operator != "" {
+			return page(r)
+		}
+		next := ""
+		if r.Method != http.MethodPost {
+			next = strings.TrimPrefix(r.URL.RequestURI(), "/")
+		}
+		return d.signInView(http.StatusForbidden, signInForm{Next: next}), nil
+	}
+}
+
+type signInForm struct {
+	Enabled             bool
+	Next, Name, Problem string
+}
+
+func (d *Dashboard) signInView(status int, form signInForm) view {
+	token, err := d.config.Token()
+	form.Enabled = token != "" || err != nil
+	return view{status: status, Template: "signin", Title: "Sign in", Data: form}
+}
+
+func (d *Dashboard) signInPage(*request) (view, error) {
+	return d.signInView(http.StatusOK, signInForm{}), nil
+}
+
+// ownPage matches the only places that signing in leads to.
+var ownPage = regexp.MustCompile(`^[a-z]+(\?[!-~]*)?$`)
+
+func (d *Dashboard) signIn(r *request) (view, error) {
+	form := signInForm{Next: r.PostFormValue("next"), Name: strings.TrimSpace(r.PostFormValue("name"))}
+	token, err := d.config.Token()
+	// Comparing signatures hides the token's length as well as its letters.
+	matches := hmac.Equal([]byte(sign("", token)), []byte(sign("", strings.TrimSpace(r.PostFormValue("token")))))
+	switch {
+	case err != nil:
+		d.config.Log.Error("the dashboard cannot read its token", "error", err)
+		form.Problem = "The relay cannot read its token. Its log says why."
+	case token == "" || !matches:
+		form.Problem = "That is not this relay's token."
+	case form.Name == "" || len(form.Name) > maxNameBytes || !storable(form.Name):
+		form.Problem = fmt.Sprintf("Give your name, in up to %d bytes. It is recorded with what you do.", maxNameBytes)
+	default:
+		setSession(r.response, r.Request, seal(token, form.Name, time.Now().Add(sessionLife)), sessionLife)
+		return view{redirect: cmp.Or(ownPage.FindString(form.Next), "./")}, nil
+	}
+	return d.signInView(http.StatusForbidden, form), nil
+}
+
+func (d *Dashboard) signOut(r *request) (view, error) {
+	setSession(r.response, r.Request, "", -time.Second)
+	return view{redirect: "./"}, nil
+}
