@@ -3,6 +3,8 @@ package relay
 import (
 	"context"
 	"errors"
+	"strings"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -119,4 +121,21 @@ func TestPaceKeepsToTheRateAfterALongRest(t *testing.T) {
 			assert.InDelta(t, 10*rate, sent, float64(rate)*0.3+1, "rate %d", rate)
 		})
 	}
+}
+
+func TestOnlyOneRowLargerThanABatchIsInMemory(t *testing.T) {
+	r := newRig(t)
+	var large atomic.Int32
+	r.sink.setDecide(func(_ context.Context, m sinks.Message) sinks.Result {
+		if len(m.Body) > 1024 {
+			assert.EqualValues(t, 1, large.Add(1))
+			time.Sleep(20 * time.Millisecond)
+			large.Add(-1)
+		}
+		return sinks.Result{Outcome: sinks.Confirmed}
+	})
+	r.exec(`INSERT INTO outbox.messages (topic, key, payload) SELECT 't', n::text, repeat('x', 2000 * (n % 2) + 1) FROM generate_series(1, 60) n`)
+	r.start(Config{BatchBytes: 1024})
+	r.awaitArrivals(60)
+	assert.Len(t, strings.Join(r.sink.bodies(), ""), 30*2000+60)
 }

@@ -49,9 +49,21 @@ type report struct {
 	lockedOut  uint32 // not settled, because of someone else's row lock
 }
 
+// run lets one pass at a time read a row that is larger than a whole batch, so
+// that memory does not grow with the number of workers.
+func (p *pass) run() {
+	p.request.Largest = p.config.BatchBytes
+	if tooLarge := p.attempt(); !tooLarge || p.largeRow.Acquire(p.life.accepting, 1) != nil {
+		return
+	}
+	defer p.largeRow.Release(1)
+	p.request.Largest = 0
+	p.attempt()
+}
+
 // Of the claim timeout, reading and publishing may take half. The server ends
 // the claim at eight tenths, which leaves another relay time to take over.
-func (p *pass) run() {
+func (p *pass) attempt() (tooLarge bool) {
 	start, timeout := time.Now(), p.config.ClaimTimeout
 	ctx, cancel := context.WithDeadline(p.life.marking, start.Add(timeout*8/10))
 	defer cancel()
@@ -62,11 +74,11 @@ func (p *pass) run() {
 	claim, err := p.store.Claim(ctx, p.request)
 	if err != nil {
 		p.err = fmt.Errorf("claim from the database: %w", err)
-		return
+		return false
 	}
 	defer claim.End(ctx)
 	if len(claim.Rows) == 0 {
-		return
+		return claim.TooLarge
 	}
 	var read uint32
 	for i := range claim.Rows {
@@ -106,6 +118,7 @@ func (p *pass) run() {
 	default:
 		p.err = fmt.Errorf("mark in the database: %w", err)
 	}
+	return false
 }
 
 // publish sends waves until the batch is done, time is up or the sink fails.

@@ -13,6 +13,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/outboxrelay/outbox-relay/internal/metrics"
 	"github.com/outboxrelay/outbox-relay/internal/rules"
 	"github.com/outboxrelay/outbox-relay/internal/store"
@@ -32,6 +34,7 @@ type Relay struct {
 	wake     signal // there may be work to claim
 	newRows  signal // the sequence has moved
 	floors   atomic.Pointer[[store.Lanes]store.Floor]
+	largeRow *semaphore.Weighted
 	wasBegun atomic.Bool
 }
 
@@ -74,10 +77,11 @@ func assemble(config Config, db database) *Relay {
 			// In a pipeline, one failure would use up the only try of the rows behind it.
 			Pipeline: ok && pipeliner.PipelinesKeys() && !config.AtMostOnce,
 		},
-		log:     config.Logger.With("destination", config.Destination),
-		store:   db,
-		wake:    newSignal(),
-		newRows: newSignal(),
+		log:      config.Logger.With("destination", config.Destination),
+		store:    db,
+		wake:     newSignal(),
+		newRows:  newSignal(),
+		largeRow: semaphore.NewWeighted(1),
 	}
 	r.floors.Store(new(store.ZeroFloors()))
 	r.health = newHealth(r.log)

@@ -1,7 +1,9 @@
 package store
 
 import (
+	"cmp"
 	"context"
+	"math"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -21,6 +23,8 @@ type Request struct {
 	NoRetries uint32
 	Rows      int
 	Bytes     int64
+	// Largest, unless zero, is the size of the largest row that may be read.
+	Largest int64
 	// Timeout is when the server, or else another relay, ends the claim.
 	Timeout time.Duration
 }
@@ -32,6 +36,8 @@ type Claim struct {
 	Stuck map[rules.Key]rules.Stuck
 	Full  bool      // a limit was reached, so more rows may wait
 	Now   time.Time // by the database's clock
+	// TooLarge means that the first row is over the request's Largest. Rows is then empty.
+	TooLarge bool
 
 	Settler
 }
@@ -71,7 +77,8 @@ const rowColumns = `id, seq, lane, topic, exchange, key, payload, payload_binary
 // the list short, which leaves each lane an unbroken run from its start, and
 // large values are only fetched for the rows that remain.
 const readSQL = `
-	SELECT id, seq, lane, topic, coalesce(exchange, ''), key, coalesce(payload_binary, convert_to(payload, 'UTF8')),
+	SELECT id, seq, lane, topic, coalesce(exchange, ''), key, size > $8::bigint,
+	       CASE WHEN size <= $8::bigint THEN coalesce(payload_binary, convert_to(payload, 'UTF8')) END,
 	       coalesce(type, ''), coalesce(content_type, ''), headers::text, created_at, deliver_at,
 	       coalesce(expires_at <= statement_timestamp(), false), attempts, pushbacks, replays, coalesce(followed, false)
 	FROM (
@@ -114,7 +121,8 @@ func (s *Store) Claim(ctx context.Context, r Request) (*Claim, error) {
 	tx, err := s.open(ctx, r.Timeout, func(b *pgx.Batch) {
 		b.Queue(markClaimSQL, millis(r.Timeout))
 		oneRow(b.Queue(lockSQL, s.destination, lanes, generations, r.Epoch), &locked, &claim.Now)
-		claim.read(b.Queue(readSQL, s.destination, lanes, seqs, perLane, r.Bytes, r.Rows, int64(r.NoRetries)), perLane)
+		claim.read(b.Queue(readSQL, s.destination, lanes, seqs, perLane, r.Bytes, r.Rows, int64(r.NoRetries),
+			cmp.Or(r.Largest, math.MaxInt64)), perLane)
 		oneRow(b.Queue(anyStuckSQL, s.destination), &anyStuck)
 		queueStillOpen(b, r.Passed, &open) // after the read: what is open now was open then
 	})
@@ -150,9 +158,12 @@ func (c *Claim) read(q *pgx.QueuedQuery, perLane int) {
 		createdAt, dueAt pgtype.Timestamptz
 	)
 	eachRow(q, []any{
-		&row.ID, &row.Seq, &row.Lane, &row.Topic, &row.Exchange, &key, &row.Body, &row.Type, &row.ContentType,
+		&row.ID, &row.Seq, &row.Lane, &row.Topic, &row.Exchange, &key, &c.TooLarge, &row.Body, &row.Type, &row.ContentType,
 		&row.RawHeaders, &createdAt, &dueAt, &row.Expired, &row.Attempts, &row.Pushbacks, &row.Replays, &followed,
 	}, func() {
+		if c.TooLarge {
+			return
+		}
 		row.Key, row.HasKey, row.CreatedAt, row.DueAt = key.String, key.Valid, createdAt.Time, dueAt.Time
 		c.Rows = append(c.Rows, row)
 		counts[row.Lane]++
