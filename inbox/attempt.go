@@ -1,6 +1,7 @@
 package inbox
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"errors"
@@ -23,13 +24,14 @@ type delivery struct {
 
 // admit gives the message its identity, and finds what is wrong with it on its face.
 func (in *Inbox) admit(m Message) (*delivery, *parking) {
+	m, eventErr := m.OpenEvent()
 	d := &delivery{Message: m, digest: hexDigest(m.Body)}
 	var err error
 	if d.ID, err = in.config.Identity.Of(m); err != nil {
 		return d, &parking{reasonNoID, err}
 	}
 	t, timeErr := m.Time()
-	if err := errors.Join(m.verify(d.digest), timeErr); err != nil {
+	if err := errors.Join(cmp.Or(m.verify(d.digest), eventErr), timeErr); err != nil {
 		return d, &parking{reasonCorrupt, err}
 	}
 	if d.ID != m.ID {

@@ -40,7 +40,11 @@ func run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	traced, flush := tracing.Start(ctx, sink, tracing.Service{Version: readBuild().Version, Sink: settings.Sink.Value, Destination: settings.Destination.Value}, log)
+	formatted, err := settings.formatted(sink)
+	if err != nil {
+		return err
+	}
+	traced, flush := tracing.Start(ctx, formatted, tracing.Service{Version: readBuild().Version, Sink: settings.Sink.Value, Destination: settings.Destination.Value}, log)
 	defer flush()
 	registry := &engineRegistry{Registry: newRegistry()}
 	engineConfig.Sink, engineConfig.Logger, engineConfig.Metrics = traced, log, registry

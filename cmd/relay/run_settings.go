@@ -6,12 +6,17 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/internal/config"
 	"github.com/outboxrelay/outbox-relay/relay"
+	"github.com/outboxrelay/outbox-relay/sinks"
+	"github.com/outboxrelay/outbox-relay/sinks/cloudevents"
 )
 
 type runSettings struct {
 	Sink        config.Choice  `envconfig:"RELAY_SINK" needed:"true" desc:"Where messages go. It has no default, so that a stray start cannot drain an outbox."`
 	Destination config.Text    `envconfig:"RELAY_DESTINATION" default:"default" expect:"a name" max:"255" desc:"The relay sends the rows whose destination column is exactly this."`
 	HTTPAddr    config.Address `envconfig:"RELAY_HTTP_ADDR" default:"127.0.0.1:9464" desc:"Serves /metrics, /healthz and /readyz. Use :9464 for all interfaces."`
+
+	Format      config.Choice `envconfig:"RELAY_FORMAT" default:"raw" oneof:"raw,cloudevents,cloudevents-json" desc:"Send the payload alone, or a CloudEvent in binary or structured mode."`
+	EventSource config.Text   `envconfig:"RELAY_CLOUDEVENTS_SOURCE" default:"/outbox" expect:"a URI reference" max:"1024" desc:"The source attribute of CloudEvents."`
 
 	Notify       config.Bool     `envconfig:"RELAY_NOTIFY" default:"true" desc:"Wake on LISTEN/NOTIFY. When false, the relay only polls."`
 	ListenURL    config.Secret   `envconfig:"RELAY_LISTEN_DATABASE_URL" expect:"a PostgreSQL URL or keyword=value string" desc:"A direct address for LISTEN, when RELAY_DATABASE_URL is a pooler."`
@@ -47,11 +52,28 @@ func (s *runSettings) Check() error {
 		err = errors.Join(err, fmt.Errorf("%s is %s: expected at least %s, which is %s",
 			s.RetryMax.Name(), s.RetryMax.Value, s.RetryMin.Name(), s.RetryMin.Value))
 	}
+	if _, formatErr := s.formatted(nil); formatErr != nil && s.EventSource.Value != "" {
+		err = errors.Join(err, fmt.Errorf("%s: %w", s.EventSource.Name(), formatErr))
+	}
 	if s.atMostOnce() && s.Destination.Value == "default" {
 		err = errors.Join(err, fmt.Errorf("%s is at-most-once, which can lose messages: expected a %s of its own, not default",
 			s.Delivery.Name(), s.Destination.Name()))
 	}
 	return err
+}
+
+// formatted makes the sink send in the chosen format.
+func (s *runSettings) formatted(sink sinks.Sink) (sinks.Sink, error) {
+	if s.Format.Value == "raw" {
+		return sink, nil
+	}
+	events := cloudevents.Config{Source: s.EventSource.Value, Structured: s.Format.Value == "cloudevents-json"}
+	for _, kind := range sinkKinds {
+		if kind.name == s.Sink.Value {
+			events.Prefix = kind.eventPrefix
+		}
+	}
+	return cloudevents.Wrap(sink, events)
 }
 
 func (s *runSettings) atMostOnce() bool { return s.Delivery.Value == "at-most-once" }

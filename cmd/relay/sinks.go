@@ -6,18 +6,20 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/internal/config"
 	"github.com/outboxrelay/outbox-relay/sinks"
+	"github.com/outboxrelay/outbox-relay/sinks/cloudevents"
 	"github.com/outboxrelay/outbox-relay/sinks/stdout"
 )
 
 // sinkKinds holds the values of RELAY_SINK. A new sink needs a line here and a
 // struct of its variables with an open method, as in sink_kafka.go.
 var sinkKinds = []struct {
-	name     string
-	settings func() sinkSettings
+	name        string
+	eventPrefix string // of its CloudEvents binding
+	settings    func() sinkSettings
 }{
-	{"rabbitmq", func() sinkSettings { return &rabbitMQSettings{} }},
-	{"kafka", func() sinkSettings { return &kafkaSettings{} }},
-	{"stdout", func() sinkSettings { return &stdoutSettings{} }},
+	{"rabbitmq", cloudevents.AMQPPrefix, func() sinkSettings { return &rabbitMQSettings{} }},
+	{"kafka", cloudevents.KafkaPrefix, func() sinkSettings { return &kafkaSettings{} }},
+	{"stdout", cloudevents.KafkaPrefix, func() sinkSettings { return &stdoutSettings{} }},
 }
 
 // sinkSettings is a group of variables for config.Load.

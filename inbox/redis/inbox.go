@@ -1,6 +1,7 @@
 package redis
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -79,6 +80,7 @@ func (in *Inbox) Run(ctx context.Context) error {
 
 // Process implements inbox.Processor.
 func (in *Inbox) Process(ctx context.Context, m inbox.Message) error {
+	m, eventErr := m.OpenEvent()
 	id, err := in.config.Identity.Of(m)
 	if err != nil {
 		return in.park(ctx, claim{message: m}, &refusal{reasonNoID, err}, 0)
@@ -88,7 +90,7 @@ func (in *Inbox) Process(ctx context.Context, m inbox.Message) error {
 		c.digest = fmt.Sprintf("%x", sha256.Sum256(m.Body))
 	}
 	sent, timeErr := m.Time()
-	if err := errors.Join(m.Verify(), timeErr); err != nil {
+	if err := errors.Join(cmp.Or(m.Verify(), eventErr), timeErr); err != nil {
 		return in.park(ctx, c, &refusal{reasonCorrupt, err}, 0)
 	}
 	if _, replay := m.Headers[sinks.HeaderReplay]; !replay || !in.config.AllowOldReplays {

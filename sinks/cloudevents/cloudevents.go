@@ -1,0 +1,116 @@
+// Package cloudevents makes any sink send CloudEvents 1.0.
+package cloudevents
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"maps"
+	"net/url"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/outboxrelay/outbox-relay/sinks"
+)
+
+// What each protocol binding puts before an attribute's name in binary mode.
+const (
+	KafkaPrefix = "ce_"
+	// AMQPPrefix is the one of the binding's two spellings that the Go SDK reads.
+	AMQPPrefix = "cloudEvents:"
+	MQTTPrefix = ""
+)
+
+// Config says how messages become events.
+type Config struct {
+	// Source is the events' source attribute, a URI reference.
+	Source string
+	// Structured puts the whole event in the body, as JSON. Otherwise the body
+	// stays as it is and the attributes become headers.
+	Structured bool
+	// Prefix is that of the broker's binding.
+	Prefix string
+}
+
+// Wrap returns a sink that turns each message into an event and hands it on.
+func Wrap(sink sinks.Sink, config Config) (sinks.Sink, error) {
+	if !isURI(config.Source) {
+		return nil, errors.New("the CloudEvents source must be a URI reference, such as /shop/orders")
+	}
+	return &eventSink{Sink: sink, config: config}, nil
+}
+
+func isURI(text string) bool {
+	_, err := url.Parse(text)
+	return err == nil && text != "" && !strings.Contains(text, " ")
+}
+
+type eventSink struct {
+	sinks.Sink
+	config Config
+}
+
+func (s *eventSink) PipelinesKeys() bool {
+	pipeliner, ok := s.Sink.(sinks.Pipeliner)
+	return ok && pipeliner.PipelinesKeys()
+}
+
+func (s *eventSink) Publish(ctx context.Context, batch []sinks.Message) []sinks.Result {
+	events := make([]sinks.Message, len(batch))
+	for i, m := range batch {
+		events[i] = s.event(m)
+	}
+	return s.Sink.Publish(ctx, events)
+}
+
+func (s *eventSink) event(m sinks.Message) sinks.Message {
+	if mediaType(m.ContentType) == envelopeType {
+		return m // the writer has made the event itself
+	}
+	attributes, headers := s.attributes(&m)
+	// A tombstone has to stay one, which only binary mode allows.
+	if s.config.Structured && m.Body != nil {
+		m.Body, m.ContentType = envelope(attributes, m.ContentType, m.Body), envelopeType
+		digest := sha256.Sum256(m.Body)
+		if i := slices.IndexFunc(headers, func(h sinks.Header) bool { return h.Name == sinks.HeaderSHA256 }); i >= 0 {
+			headers[i].Value = hex.EncodeToString(digest[:])
+		}
+		m.Headers = headers
+		return m
+	}
+	m.Headers = slices.DeleteFunc(headers, func(h sinks.Header) bool {
+		name, prefixed := strings.CutPrefix(h.Name, s.config.Prefix)
+		return prefixed && attributes[name] != ""
+	})
+	for _, name := range slices.Sorted(maps.Keys(attributes)) {
+		m.Headers = append(m.Headers, sinks.Header{Name: s.config.Prefix + name, Value: attributes[name]})
+	}
+	return m
+}
+
+var writersAttribute = regexp.MustCompile(`^ce_([a-z0-9]+)$`)
+
+// attributes takes the writer's ce_ headers as attributes, and returns the other headers.
+func (s *eventSink) attributes(m *sinks.Message) (attributes map[string]string, headers []sinks.Header) {
+	attributes = map[string]string{}
+	for _, h := range m.Headers {
+		if match := writersAttribute.FindStringSubmatch(h.Name); match != nil {
+			attributes[match[1]] = h.Value
+		} else {
+			headers = append(headers, h)
+		}
+	}
+	if !isURI(attributes["source"]) {
+		attributes["source"] = s.config.Source
+	}
+	maps.Copy(attributes, map[string]string{
+		"specversion": "1.0", "id": m.ID, "type": cmp.Or(m.Type, m.Topic), "partitionkey": m.Key,
+		"time": m.CreatedAt.UTC().Format(time.RFC3339Nano), "datacontenttype": "", "data": "",
+	})
+	maps.DeleteFunc(attributes, func(_, value string) bool { return value == "" })
+	return attributes, headers
+}
