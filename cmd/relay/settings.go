@@ -18,6 +18,7 @@ func sections() []config.Section {
 		{Title: "Relay", Group: newRunSettings()},
 		{Title: "Dashboard", Group: &dashboardSettings{}},
 		{Title: "Log", Group: &logSettings{}},
+		{Title: "For relay trace", Group: &traceSettings{}},
 	}
 	for _, kind := range sinkKinds {
 		all = append(all, config.Section{Title: "With RELAY_SINK=" + kind.name, Group: kind.settings()})

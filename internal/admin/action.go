@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/outboxrelay/outbox-relay/internal/store"
 )
 
 // Verb is a kind of action.
@@ -81,8 +83,6 @@ const resumeSQL = `
 	INSERT INTO outbox.actions (destination, action, actor, reason)
 	SELECT destination, 'resume', $2, nullif($3, '') FROM gone RETURNING true`
 
-const lanes = 32
-
 // Pause stops every relay from claiming the destination's messages, and
 // returns once their claims have ended. It reports false if it was paused already.
 func (a *Admin) Pause(ctx context.Context, destination string, by Operator) (changed bool, err error) {
@@ -91,7 +91,7 @@ func (a *Admin) Pause(ctx context.Context, destination string, by Operator) (cha
 	}
 	// A relay that has not seen the pause claims with an old generation. One
 	// lane at a time, since relays need the locks of the others to finish.
-	for lane := range lanes {
+	for lane := range store.Lanes {
 		err := a.transact(ctx, writing, func(b *pgx.Batch) {
 			b.Queue(`UPDATE outbox.lanes SET generation = generation + 1 WHERE destination = $1 AND lane = $2`, destination, lane)
 		})

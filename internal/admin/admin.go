@@ -93,6 +93,8 @@ func (a *Admin) transact(ctx context.Context, begin string, queue func(*pgx.Batc
 		switch pgErr.Code {
 		case "42501":
 			return fmt.Errorf("%w; docs/schema.md lists the grants that readers and operators need", pgErr)
+		case "55P03":
+			return fmt.Errorf("%w; another transaction has locked one of the messages: end it, and try again", pgErr)
 		case "57014":
 			return fmt.Errorf("%w; `relay doctor` looks for long transactions and bloat", pgErr)
 		}

@@ -4,10 +4,11 @@ import (
 	"context"
 	"maps"
 	"slices"
-	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
+
+	"github.com/outboxrelay/outbox-relay/internal/store"
 )
 
 // chunkRows is the most rows that one transaction changes under a lane's lock.
@@ -54,16 +55,16 @@ var changeSQL = map[Verb]string{
 		UPDATE outbox.messages SET status = 'retrying', attempts = 0, pushbacks = 0, next_attempt_at = now()` +
 		chosenRows + notExpired + ` RETURNING seq)` + recordSQL,
 
-	// Each key gets its first held row back. A relay checks that row again, and
-	// frees the others as it goes.
+	// The next held row of each key becomes pending. A relay checks that row
+	// again, and frees the others as it goes.
 	Discard: `WITH changed AS (
-		UPDATE outbox.messages SET status = 'discarded', closed_at = statement_timestamp()` + chosenRows + ` RETURNING key
+		UPDATE outbox.messages SET status = 'discarded', closed_at = statement_timestamp()` + chosenRows + ` RETURNING key, seq
 	), freed AS (
 		UPDATE outbox.messages SET status = 'pending'
 		WHERE destination || '' = @destination AND status || '' = 'held' AND id = ANY (ARRAY(
-			SELECT first.id FROM (SELECT DISTINCT key FROM changed) k, LATERAL (
+			SELECT first.id FROM (SELECT key, min(seq) AS first FROM changed GROUP BY key) k, LATERAL (
 				SELECT id FROM outbox.messages
-				WHERE ` + thisLane + ` AND status = 'held' AND key = k.key AND (id = ANY (@ids::uuid[])) IS FALSE
+				WHERE ` + thisLane + ` AND status = 'held' AND key = k.key AND seq > k.first AND seq <> ALL (@seqs::bigint[])
 				ORDER BY seq LIMIT 1) first))
 		RETURNING seq
 	), ` + reopen("freed") + recordSQL,
@@ -120,7 +121,7 @@ type work struct {
 
 // change takes targets in seq order.
 func (w *work) change(ctx context.Context, targets []target) error {
-	var byLane [lanes][]target
+	var byLane [store.Lanes][]target
 	for _, t := range targets {
 		byLane[t.lane] = append(byLane[t.lane], t)
 	}
@@ -154,7 +155,7 @@ func (w *work) changeChunk(ctx context.Context, lane int, chunk []target) (chang
 	err = w.transact(ctx, writing, func(b *pgx.Batch) {
 		b.Queue(`SELECT FROM outbox.lanes WHERE `+thisLane+` FOR UPDATE`, args)
 		// Someone else's lock on a row must not keep the lane from the relays for long.
-		b.Queue(`SELECT set_config('lock_timeout', $1, true)`, (5 * time.Second).String())
+		b.Queue(`SET LOCAL lock_timeout = '2s'`)
 		oneRow(b.Queue(changeSQL[w.plan.Verb], args), &changed)
 		b.Queue(`NOTIFY outbox`)
 	})

@@ -2,12 +2,13 @@ package admin
 
 import (
 	"context"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/agnivade/levenshtein"
 	"github.com/jackc/pgx/v5"
+
+	"github.com/outboxrelay/outbox-relay/internal/store"
 )
 
 const maxDestinations = 100
@@ -71,12 +72,12 @@ const connectionsSQL = `
 	SELECT DISTINCT application_name FROM pg_stat_activity
 	WHERE datname = current_database() AND application_name LIKE 'outbox-relay %'`
 
-var instanceSuffix = regexp.MustCompile(` ([0-9a-f]{8})$`)
-
 // countRelays counts the relays of a destination among the names of connections.
 func countRelays(destination string, connections []string) (relays int) {
+	const instanceDigits = 8
 	for _, name := range connections {
-		if instance := instanceSuffix.FindStringSubmatch(name); instance != nil && name == "outbox-relay "+destination+" "+instance[1] {
+		if instance, ok := strings.CutPrefix(name, store.ApplicationName(destination)); ok &&
+			len(instance) == instanceDigits && !strings.HasSuffix(instance, "ms") { // not a claim's time limit
 			relays++
 		}
 	}

@@ -1,0 +1,74 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+
+	"github.com/spf13/cobra"
+
+	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/term"
+)
+
+func pauseCommand() *cobra.Command {
+	cmd := pausing(true, &cobra.Command{
+		Use:   "pause [DESTINATION]",
+		Short: "Stop all relays from sending a destination's messages",
+		Long: "Stop all relays from sending a destination's messages, until `relay resume`. It returns once\n" +
+			"the batches in flight are done. Writers go on, and the pause outlasts restarts.",
+	})
+	cmd.Flags().BoolP("yes", "y", false, "pause a destination that has no messages and has never had a relay")
+	return cmd
+}
+
+func resumeCommand() *cobra.Command {
+	return pausing(false, &cobra.Command{Use: "resume [DESTINATION]", Short: "End a pause"})
+}
+
+func pausing(pause bool, cmd *cobra.Command) *cobra.Command {
+	var destination string
+	var by admin.Operator
+	addOperatorFlags(cmd, &by)
+	cmd.Flags().StringVar(&destination, "destination", "", "the destination "+ownDestinationHelp)
+	cmd.Args = cobra.MaximumNArgs(1)
+	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
+		if len(args) == 1 {
+			if destination != "" || args[0] == "" {
+				return fmt.Errorf("name the destination once; see `%s --help`", cmd.CommandPath())
+			}
+			destination = args[0]
+		}
+		if destination, err = ownDestination(destination); err != nil {
+			return err
+		}
+		return withAdmin(cmd, func(ctx context.Context, a *admin.Admin) error {
+			// Pausing a misspelt name would leave the real one running.
+			if yes, _ := cmd.Flags().GetBool("yes"); !yes {
+				if err := checkDestination(ctx, a, destination); pause && hasStatus(err, exitNotFound) {
+					return fmt.Errorf("%w\nAdd --yes to pause it all the same", err)
+				} else if err != nil {
+					return err
+				}
+			}
+			change, did, same := a.Resume, "Resumed %s.\n", "%s was not paused.\n"
+			if pause {
+				change, did, same = a.Pause, "Paused %s. No batch is in flight.\n", "%s was paused already.\n"
+			}
+			progress := term.StartProgress(cmd.ErrOrStderr(), "Waiting for the batches in flight")
+			changed, err := change(ctx, destination, named(by))
+			progress.Stop()
+			if err != nil {
+				return err
+			}
+			return report(cmd, map[string]any{"destination": destination, "paused": pause, "changed": changed}, func(w io.Writer) error {
+				if !changed {
+					did = same
+				}
+				_, err := fmt.Fprintf(w, did, term.Word(destination))
+				return err
+			})
+		})
+	}
+	return cmd
+}

@@ -1,0 +1,209 @@
+package main
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+
+	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/term"
+)
+
+// repair is a retry, a discard or a replay.
+type repair struct {
+	verb   admin.Verb
+	done   string // the verb's past tense
+	filter admin.Filter
+	by     admin.Operator
+	yes    bool
+	rate   int
+}
+
+func retryCommand() *cobra.Command {
+	r := &repair{verb: admin.Retry, done: "Retried"}
+	return r.command(&cobra.Command{
+		Short: "Give dead or retrying messages a fresh start",
+		Long: "Make dead or retrying messages due now, with no attempts counted. Each keeps its place in its\n" +
+			"key's order. A message past its expires_at is left alone.",
+		Example: "  relay retry 0195d2f4-6c1e-7b3a-9f10-3c5a8e21d7b4\n  relay retry --error NO_ROUTE --yes",
+	}, "dead", "retrying")
+}
+
+func discardCommand() *cobra.Command {
+	r := &repair{verb: admin.Discard, done: "Discarded"}
+	return r.command(&cobra.Command{
+		Short: "Give up on messages, and let their keys go on",
+		Long: "Give up on unfinished messages for good, and let the later messages of their keys go on.\n" +
+			"A filter without --status takes only dead messages. The rows stay until retention removes them.",
+		Example: "  relay discard 0195d2f4-6c1e-7b3a-9f10-3c5a8e21d7b4 --reason 'too large; sent again as a link'",
+	}, "pending", "scheduled", "retrying", "held", "dead")
+}
+
+func replayCommand() *cobra.Command {
+	r := &repair{verb: admin.Replay, done: "Replayed"}
+	cmd := r.command(&cobra.Command{
+		Short: "Send retained messages again",
+		Long: "Have the relays send retained messages again, in each key's order and with the same ids.\n" +
+			"Consumers that do not deduplicate will act on them again. Expired messages are left out.",
+		Example: "  relay replay --topic orders.paid --since '2026-03-01 09:00' --until '2026-03-01 10:00' --yes",
+	})
+	cmd.Flags().IntVar(&r.rate, "rate", 500, "the most messages a second")
+	return cmd
+}
+
+func (r *repair) command(cmd *cobra.Command, statuses ...string) *cobra.Command {
+	cmd.Use = string(r.verb) + " {ID... | filter flags}"
+	cmd.Long += "\n\nWith a filter it only shows what matches, until you add --yes.\n" + timeHelp
+	cmd.RunE = r.run
+	addFilterFlags(cmd, &r.filter, statuses...)
+	addOperatorFlags(cmd, &r.by)
+	cmd.Flags().StringVar(&r.filter.Destination, "destination", "", "where a filter looks "+ownDestinationHelp)
+	cmd.Flags().BoolVarP(&r.yes, "yes", "y", false, "change all that the filter matches")
+	return cmd
+}
+
+// repairOutcome is what a repair prints with --json.
+type repairOutcome struct {
+	*admin.Plan
+	admin.Result
+	Applied bool `json:"applied"`
+}
+
+func (r *repair) run(cmd *cobra.Command, args []string) (err error) {
+	r.filter.IDs = strings.Fields(strings.ReplaceAll(strings.Join(args, " "), ",", " "))
+	byID := len(r.filter.IDs) > 0
+	switch {
+	case !byID && !hasFilter(cmd):
+		return fmt.Errorf("give message ids or a filter; see `relay %s --help`", r.verb)
+	case r.verb == admin.Discard && (byID || r.yes) && strings.TrimSpace(r.by.Reason) == "":
+		return errors.New("a discard cannot be undone: say why with --reason, for the record")
+	case r.verb == admin.Replay && r.rate < 1:
+		return errors.New("--rate must be at least 1")
+	case !byID:
+		if r.filter.Destination, err = ownDestination(r.filter.Destination); err != nil {
+			return err
+		}
+	}
+	return withAdmin(cmd, func(ctx context.Context, a *admin.Admin) error {
+		if err := checkDestination(ctx, a, r.filter.Destination); err != nil {
+			return err
+		}
+		progress := term.StartProgress(cmd.ErrOrStderr(), "Finding the messages")
+		plan, err := a.Preview(ctx, r.verb, r.filter)
+		progress.Stop()
+		if err != nil {
+			return err
+		}
+		if !wantsJSON(cmd) {
+			if err := r.printPlan(cmd.OutOrStdout(), plan, byID); err != nil {
+				return err
+			}
+		}
+
+		outcome := repairOutcome{Plan: plan, Applied: (byID || r.yes) && plan.Total > 0}
+		var failure error
+		switch {
+		case outcome.Applied:
+			outcome.Result, failure = r.apply(cmd, a, plan)
+		case plan.Total > 0:
+			failure = exitWith(exitNeedsYes, fmt.Errorf("nothing has changed yet; add --yes to %s them", r.verb))
+		}
+		if failure == nil && len(plan.Refused) > 0 {
+			failure = exitWith(exitNotFound, nil)
+		}
+		return cmp.Or(report(cmd, outcome, func(w io.Writer) error { return r.printResult(w, outcome.Result) }), failure)
+	})
+}
+
+func (r *repair) apply(cmd *cobra.Command, a *admin.Admin, plan *admin.Plan) (admin.Result, error) {
+	describe := func(result admin.Result) string {
+		return fmt.Sprintf("%s %s of %s", r.done, humanize.Comma(result.Changed), humanize.Comma(plan.Total))
+	}
+	progress := term.StartProgress(cmd.ErrOrStderr(), describe(admin.Result{}))
+	defer progress.Stop()
+	result, err := a.Apply(cmd.Context(), plan, named(r.by), admin.Options{
+		Rate: r.rate, Progress: func(result admin.Result) { progress.Set(describe(result)) },
+	})
+	if errors.Is(err, context.Canceled) {
+		err = errors.New("interrupted")
+	}
+	if left := plan.Total - result.Changed - result.Skipped; err != nil && left > 0 && left < plan.Total {
+		again := "run the command again"
+		if r.verb == admin.Replay {
+			// Those that were sent again now have a later time.
+			until := plan.At
+			if !r.filter.Until.IsZero() && r.filter.Until.Before(until) {
+				until = r.filter.Until
+			}
+			again += " with --until " + until.UTC().Format(time.RFC3339Nano)
+		}
+		err = fmt.Errorf("%w\nFor the other %s, %s", err, humanize.Comma(left), again)
+	}
+	return result, err
+}
+
+func (r *repair) printPlan(w io.Writer, plan *admin.Plan, byID bool) error {
+	var out bytes.Buffer
+	for _, refusal := range plan.Refused {
+		fmt.Fprintf(&out, "Cannot %s %s: %s.\n", r.verb, refusal.ID, refusal.Why)
+	}
+	if !byID {
+		fmt.Fprintf(&out, "Found %s to %s in %s.\n", term.Plural(plan.Total, "message"), r.verb, term.Word(r.filter.Destination))
+		if plan.Expired > 0 {
+			fmt.Fprintf(&out, "Left out %s past expires_at.\n", term.Plural(plan.Expired, "message"))
+		}
+	}
+	if !byID && plan.Total > 0 {
+		printGroups(&out, plan)
+		if r.verb == admin.Replay {
+			fmt.Fprintf(&out, "At %d a second, that takes about %s.\n", r.rate, seconds(max(1, float64(plan.Total)/float64(r.rate))))
+		}
+	}
+	_, err := out.WriteTo(w)
+	return err
+}
+
+func printGroups(out *bytes.Buffer, plan *admin.Plan) {
+	const mostReasons = 15
+	if len(plan.Reasons) > 0 {
+		out.WriteString("\n")
+		table, rest := term.NewTable(out, "MESSAGES", "OLDEST", "REASON"), plan.Total
+		for _, g := range plan.Reasons[:min(len(plan.Reasons), mostReasons)] {
+			table.Row(g.Count, term.Duration(plan.At.Sub(g.Oldest)), cmp.Or(g.Reason, "(never failed)"))
+			rest -= g.Count.N
+		}
+		if rest > 0 {
+			table.Row(humanize.Comma(rest), "", "(other reasons)")
+		}
+		_ = table.Flush()
+	}
+	out.WriteString("\n")
+	table := term.NewTable(out, "MESSAGES", "AGE")
+	for _, g := range plan.Ages {
+		if g.Messages > 0 {
+			table.Row(humanize.Comma(g.Messages), g.Age)
+		}
+	}
+	_ = table.Flush()
+	out.WriteString("\n")
+}
+
+func (r *repair) printResult(w io.Writer, result admin.Result) error {
+	if result == (admin.Result{}) {
+		return nil
+	}
+	text := fmt.Sprintf("%s %s.", r.done, term.Plural(result.Changed, "message"))
+	if result.Skipped > 0 {
+		text += fmt.Sprintf(" %s more had moved on meanwhile.", humanize.Comma(result.Skipped))
+	}
+	_, err := fmt.Fprintln(w, text)
+	return err
+}

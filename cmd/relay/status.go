@@ -1,0 +1,170 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+
+	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/term"
+)
+
+func statusCommand() *cobra.Command {
+	var (
+		destination string
+		watch       bool
+		interval    time.Duration
+	)
+	cmd := &cobra.Command{
+		Use:   "status",
+		Short: "Show each destination's backlog, rates, relays and problems",
+		Long:  "Show each destination's backlog, rates, relays and problems. The exit status is 3 if there is a problem.",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if interval < 100*time.Millisecond {
+				return errors.New("--interval is too short: expected at least 100ms")
+			}
+			return withAdmin(cmd, func(ctx context.Context, a *admin.Admin) error {
+				if watch {
+					return watchStatus(cmd, a, destination, interval)
+				}
+				overview, err := a.Status(ctx, destination)
+				if err != nil {
+					return err
+				}
+				if err := report(cmd, overview, func(w io.Writer) error { return printStatus(w, overview) }); err != nil {
+					return err
+				}
+				if slices.ContainsFunc(overview.Destinations, func(s admin.Status) bool { return len(s.Problems) > 0 }) {
+					return exitWith(exitAttention, nil)
+				}
+				return nil
+			})
+		},
+	}
+	cmd.Flags().StringVar(&destination, "destination", "", "only this destination")
+	cmd.Flags().BoolVarP(&watch, "watch", "w", false, "repeat until interrupted")
+	cmd.Flags().DurationVar(&interval, "interval", 2*time.Second, "the wait between looks, with --watch")
+	return cmd
+}
+
+// watchStatus outlasts a database's outage, since that is when people watch.
+func watchStatus(cmd *cobra.Command, a *admin.Admin, destination string, interval time.Duration) error {
+	ctx := cmd.Context()
+	for {
+		started := time.Now()
+		overview, err := a.Status(ctx, destination)
+		switch {
+		case ctx.Err() != nil:
+			return nil
+		case errors.Is(err, admin.ErrInvalid):
+			return err
+		case err != nil:
+			explain(cmd.ErrOrStderr(), err)
+		default:
+			if err := report(cmd, overview, func(w io.Writer) error { return printFrame(w, overview) }); err != nil {
+				return err
+			}
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-time.After(max(interval, 4*time.Since(started))): // a slow database gets longer rests
+		}
+	}
+}
+
+func printFrame(w io.Writer, overview *admin.Overview) error {
+	var frame bytes.Buffer
+	if term.IsTerminal(w) {
+		frame.WriteString("\x1b[H\x1b[2J") // clear the screen
+	}
+	fmt.Fprintf(&frame, "%s\n\n", term.Time(overview.At))
+	_ = printStatus(&frame, overview)
+	_, err := fmt.Fprintln(w, frame.String())
+	return err
+}
+
+func printStatus(w io.Writer, overview *admin.Overview) error {
+	var out bytes.Buffer
+	if len(overview.Destinations) == 0 {
+		_, err := fmt.Fprintln(w, "The outbox is empty, and no relay has started. Try `relay run`, then `relay enqueue`.")
+		return err
+	}
+	flow := term.NewTable(&out, "DESTINATION", "STATE", "RELAYS", "BACKLOG", "OLDEST", "IN/S", "OUT/S", "DRAINS IN", "BLOCKED KEYS")
+	inexact := false
+	for _, s := range overview.Destinations {
+		oldest, drain := "", ""
+		if s.Backlog.N > 0 {
+			oldest = seconds(s.OldestSeconds)
+		}
+		if s.DrainSeconds == nil {
+			drain = "never"
+		} else if s.Counts["pending"].N > 0 {
+			drain = seconds(*s.DrainSeconds)
+		}
+		flow.Row(term.Word(s.Destination), stateOf(s), s.Relays, s.Backlog, oldest,
+			rateText(s.InPerSecond, s.RatesEstimated), rateText(s.OutPerSecond, s.RatesEstimated), drain, s.BlockedKeys)
+		inexact = inexact || s.RatesEstimated || s.BlockedKeys.Capped
+	}
+	_ = flow.Flush()
+
+	out.WriteString("\n")
+	counts := term.NewTable(&out, "DESTINATION", "PENDING", "SCHEDULED", "RETRYING", "HELD", "DEAD", "SENT", "DISCARDED", "EXPIRED", "UNCONFIRMED")
+	for _, s := range overview.Destinations {
+		row := []any{term.Word(s.Destination)}
+		for _, status := range admin.Statuses {
+			row = append(row, s.Counts[status])
+			inexact = inexact || s.Counts[status].Capped || s.Counts[status].Estimated
+		}
+		counts.Row(row...)
+	}
+	_ = counts.Flush()
+	if inexact {
+		out.WriteString("\n~ is an estimate, and + is where counting stopped.\n")
+	}
+	if overview.More {
+		out.WriteString("\nThere are more destinations: name one with --destination.\n")
+	}
+	for _, s := range overview.Destinations {
+		for _, p := range s.Problems {
+			fmt.Fprintf(&out, "\n! %s: %s\n  Next: %s\n", term.Word(s.Destination), term.Line(p.Text), term.Line(p.Next))
+		}
+	}
+	_, err := out.WriteTo(w)
+	return err
+}
+
+func stateOf(s admin.Status) string {
+	if len(s.Problems) == 0 {
+		return "ok"
+	}
+	return map[string]string{
+		"never_served": "NEVER SERVED", "no_relay": "NO RELAY", "stalled": "STALLED", "paused": "PAUSED",
+		"dead": "DEAD LETTERS", "retrying": "RETRYING",
+	}[s.Problems[0].Kind]
+}
+
+func seconds(s float64) string {
+	const century = 100 * 365 * 24 * 3600 // a Duration holds under three
+	return term.Duration(time.Duration(min(s, century) * float64(time.Second)))
+}
+
+func rateText(perSecond float64, estimated bool) string {
+	text := humanize.Comma(int64(perSecond + 0.5))
+	if perSecond > 0 && perSecond < 10 {
+		text = strconv.FormatFloat(perSecond, 'g', 2, 64)
+	}
+	if estimated && perSecond > 0 {
+		return "~" + text
+	}
+	return text
+}
