@@ -1,0 +1,26 @@
+package main
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+)
+
+func TestTimesAsPeopleTypeThem(t *testing.T) {
+	now := time.Date(2026, 3, 1, 11, 30, 0, 0, time.UTC)
+	for _, text := range []string{
+		"2h", "2h ago", "-2h", "120m", " '2h'\r", "2026-03-01T09:30:00Z", "2026-03-01t09:30:00.000z", "2026-03-01 09:30",
+		"2026-03-01 09:30:00 UTC", "2026-03-01 10:30:00+01", "2026-03-01T15:00:00+05:30", "2026-03-01T04:30-0500",
+	} {
+		got, err := parseTime(text, now, -1)
+		assert.NoError(t, err, text)
+		assert.Equal(t, now.Add(-2*time.Hour), got.UTC(), text)
+	}
+	later, _ := parseTime("1d", now, 1)
+	assert.Equal(t, now.AddDate(0, 0, 1), later)
+	for _, text := range []string{"", "5", "6M", "yesterday", "03/01/2026", "2026-02-30", "2026-03-01-05", "0001-01-01"} {
+		_, err := parseTime(text, now, -1)
+		assert.Error(t, err, text)
+	}
+}
