@@ -128,7 +128,7 @@ func (r *run) play(ctx context.Context) (*result, error) {
 	defer attendants.Wait()
 	defer dismiss()
 	attendants.Go(func() { r.operator.work(background) })
-	attendants.Go(func() { r.narrate(background) })
+	attendants.Go(func() { r.watch(background) })
 
 	log.Printf("writing %d messages a second for %s", r.rate, r.duration)
 	start := time.Now()
@@ -156,12 +156,16 @@ func (r *run) play(ctx context.Context) (*result, error) {
 	return r.judge(ctx, errors.Join(failures...))
 }
 
-func (r *run) narrate(ctx context.Context) {
-	for sleep(ctx, time.Minute); ctx.Err() == nil; sleep(ctx, time.Minute) {
-		var effects, unsent int64
-		if r.db.QueryRow(ctx, `SELECT (SELECT count(*) FROM effects), (SELECT count(*) FROM outbox.messages WHERE status = 'pending')`).
-			Scan(&effects, &unsent) == nil {
-			log.Printf("%d committed, %d pending, %d effects", r.writers.committed.Load(), unsent, effects)
+// watch tells the writers how far the consumers are, and now and then the user.
+func (r *run) watch(ctx context.Context) {
+	for round := 1; ctx.Err() == nil; round++ {
+		sleep(ctx, time.Second)
+		var turns int64
+		if r.db.QueryRow(ctx, `SELECT last_value FROM effects_turn_seq`).Scan(&turns) == nil {
+			r.writers.consumed.Store(turns)
+		}
+		if round%60 == 0 {
+			log.Printf("%d committed, about %d consumed", r.writers.committed.Load(), r.writers.consumed.Load())
 		}
 	}
 }

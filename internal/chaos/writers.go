@@ -26,6 +26,9 @@ const (
 	wrongTopic = "nowhere"
 
 	rollBackOneIn, hangUpOneIn = 12, 100
+	// Writers get no further than this many seconds ahead of the consumers, so
+	// that a slow machine writes less and still ends on time.
+	longestLead = 90
 )
 
 // writers write to the outbox as an application would, and keep their own log.
@@ -36,6 +39,7 @@ type writers struct {
 
 	log                     audit.Log
 	transactions, committed atomic.Int64
+	consumed                atomic.Int64 // roughly
 
 	mu         sync.Mutex
 	unsendable map[string]bool
@@ -58,6 +62,8 @@ func (w *writers) write(ctx context.Context, start, end time.Time) {
 					w.commitLate(ctx, random, n)
 				} else if wait := time.Until(due); wait > 0 {
 					sleep(ctx, min(wait, time.Second)+time.Duration(random.IntN(50))*time.Millisecond)
+				} else if w.committed.Load()-w.consumed.Load() > int64(longestLead*w.rate) {
+					sleep(ctx, time.Second)
 				} else {
 					w.transact(ctx, random, w.mixture(random), 0)
 				}
