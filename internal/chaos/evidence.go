@@ -7,8 +7,10 @@ import (
 	"fmt"
 	"io"
 	"log"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -64,6 +66,8 @@ func (r *run) judge(ctx context.Context, failure error) (*result, error) {
 	).Scan(&evidence.Effects, &evidence.Attempted, &evidence.Statuses); err != nil {
 		return nil, err
 	}
+	// A retry clears the count.
+	evidence.Attempted = slices.AppendSeq(evidence.Attempted, maps.Keys(r.operator.retried))
 	v := &result{RunVerdict: audit.JudgeRun(evidence), faults: len(r.history.starts), failure: failure}
 	if v.Effects == 0 {
 		v.failure = errors.Join(v.failure, errors.New("no message had an effect, so the run shows nothing"))
