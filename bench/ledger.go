@@ -32,8 +32,8 @@ func (l *ledger) expect(w workload) *account {
 	return a
 }
 
-// shorten stops expecting all but the first count messages of an account.
-func (l *ledger) shorten(a *account, count int) {
+// resize expects only the first count messages of an account.
+func (l *ledger) resize(a *account, count int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	a.count = count

@@ -49,9 +49,11 @@ func (o options) scenarios() []scenario {
 	rabbit, kafka := messages(o.scaled(onRabbitMQ.backlog())), messages(o.scaled(onKafka.backlog()))
 	watermill := messages(o.scaled(1500))
 	live, writes := o.scaled(3000), o.scaled(20_000)
-	// A lone key sends one message at a time, and must not run out at any scale.
-	hotBacklog := max(10_000, 10*live)
-	idleWindow := time.Duration(o.scaled(8)) * time.Second
+	seconds, table := o.scaled(7), kafka
+	if o.quick {
+		seconds, table = o.scaled(5), messages(kafka.count/2)
+	}
+	idleWindow := time.Duration(seconds) * time.Second
 
 	all := []scenario{
 		drainScenario(onRabbitMQ, "drain", rabbit, limit(rabbit, 1), watermillDrain(watermill)),
@@ -60,9 +62,9 @@ func (o options) scenarios() []scenario {
 		{
 			name: "rabbitmq-hot-key", broker: onRabbitMQ, headline: slowdown,
 			about:      fmt.Sprintf("1,000 messages a second over %d keys, alone and then beside one key with a backlog", keysBesideHot),
-			contenders: []contender{hotKey(live, 1000, hotBacklog)},
+			contenders: []contender{hotKey(live, 1000)},
 		},
-		liveScenario(onRabbitMQ, "live-slow", o.scaled(8), 1),
+		liveScenario(onRabbitMQ, "live-slow", seconds, 1),
 		liveScenario(onRabbitMQ, "live-fast", live, 1000),
 		{
 			name: "rabbitmq-idle", broker: onRabbitMQ, headline: idleCPU,
@@ -70,7 +72,7 @@ func (o options) scenarios() []scenario {
 		},
 		drainScenario(onKafka, "drain", kafka, limit(kafka, 1), debeziumDrain(kafka)),
 		liveScenario(onKafka, "live-fast", live, 1000, debeziumLive(live, 1000)),
-		liveScenario(onKafka, "live-slow", o.scaled(8), 1),
+		liveScenario(onKafka, "live-slow", seconds, 1),
 		{
 			name: "kafka-writers", broker: onKafka, headline: commitRate,
 			about:      fmt.Sprintf("%d writers make %s commits at full speed, with a relay running", writerCount, comma(writes)),
@@ -88,11 +90,11 @@ func (o options) scenarios() []scenario {
 		{
 			name: "kafka-large-table", broker: onKafka, headline: rate,
 			about: fmt.Sprintf("A backlog of %s, ten times that, and the first beside %s retained rows with retention running",
-				comma(kafka.count), comma(o.retainedCount())),
+				comma(table.count), comma(o.retainedCount())),
 			contenders: []contender{
-				relayDrain(nameNormal, kafka, 1),
-				relayDrain(nameTenfold, messages(10*kafka.count), 1),
-				besideRetained(kafka, o.retainedCount()),
+				relayDrain(nameNormal, table, 1),
+				relayDrain(nameTenfold, messages(10*table.count), 1),
+				besideRetained(table, o.retainedCount()),
 			},
 		},
 	}

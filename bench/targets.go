@@ -58,6 +58,8 @@ func (o options) targets() []target {
 		{"kafka-writers", "commits ÷ no trigger", commitRate, nameDoorbell, []string{nameNoTrigger}, atLeast(0.9), ""},
 		{"kafka-open-transaction", "old snapshot: drain ÷ normal", rate, nameSnapshot, normal, atLeast(0.8), young},
 		{"kafka-open-transaction", "old snapshot: live rate ÷ normal", liveRate, nameSnapshot, normal, atLeast(0.8), young},
+		{"kafka-open-transaction", "open writer: drain ÷ normal", rate, nameOpenWriter, normal, atLeast(0.8), young},
+		{"kafka-open-transaction", "open writer: live rate ÷ normal", liveRate, nameOpenWriter, normal, atLeast(0.8), young},
 		{"kafka-large-table", "ten times: rate ÷ normal", rate, nameTenfold, normal, atLeast(0.8), ""},
 		{"kafka-large-table", "ten times: memory ÷ normal", memory, nameTenfold, normal, atMost(1.25), ""},
 		{"kafka-large-table", "ten times: MB", memory, nameTenfold, nil, under(100), ""},
