@@ -87,7 +87,7 @@ func (b *bench) buildRelay(ctx context.Context) error {
 	}
 	b.onClose(workspace.Close)
 	b.relay = filepath.Join(workspace.Dir(), "relay")
-	build := exec.CommandContext(ctx, "go", "-C", "..", "build", "-trimpath", "-buildvcs=false", "-o", b.relay, "./cmd/relay")
+	build := exec.CommandContext(ctx, "go", "-C", "..", "build", "-buildvcs=false", "-o", b.relay, "./cmd/relay")
 	if out, err := build.CombinedOutput(); err != nil {
 		return fmt.Errorf("build the relay (run this in bench/, or pass -relay): %w\n%s", err, out)
 	}

@@ -151,6 +151,8 @@ func (w workload) String() string {
 	keys := comma(w.keys) + " keys"
 	if w.keys == 1 {
 		keys = "one key"
+	} else if w.count < w.keys {
+		keys = "as many keys"
 	}
 	return fmt.Sprintf("A backlog of %s messages of %s over %s", comma(w.count), humanize.IBytes(uint64(w.size)), keys)
 }
