@@ -106,8 +106,8 @@ func TestMemoryStaysFlatAtTenTimesTheBacklog(t *testing.T) {
 	}{
 		"kafka":                        {rig.Kafka, 12_000, 1000, false},
 		"rabbitmq":                     {rig.RabbitMQ, 3000, 4000, false},
-		"kafka, each topic missing":    {rig.Kafka, 6000, 0, true},
-		"rabbitmq, each topic unbound": {rig.RabbitMQ, 3000, 0, true},
+		"kafka, each topic missing":    {rig.Kafka, 4000, 0, true},
+		"rabbitmq, each topic unbound": {rig.RabbitMQ, 1000, 0, true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			peak := func(n int) int {

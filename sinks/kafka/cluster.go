@@ -28,7 +28,7 @@ const (
 	// remembered is how long a stale entry still tells that a problem is not new.
 	remembered = 10 * time.Minute
 	// maxRemembered bounds a cache, since each row may name another topic.
-	maxRemembered = 10_000
+	maxRemembered = 4096
 
 	noLeader = -1
 )
