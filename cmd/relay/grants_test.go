@@ -20,7 +20,7 @@ func TestTheDocumentedGrantsAreEnough(t *testing.T) {
 	page, err := os.ReadFile("../../docs/schema.md")
 	require.NoError(t, err)
 	blocks := regexp.MustCompile("(?s)```sql\n(GRANT .*?)```").FindAllStringSubmatch(string(page), -1)
-	require.Len(t, blocks, 4, "writer, dedup_key, relay, reader")
+	require.Len(t, blocks, 5, "writer, dedup_key, relay, reader, operator")
 
 	admin := testenv.SharedPostgres(t).NewOutbox(t)
 	prefix := "r" + strings.ReplaceAll(uuid.NewString(), "-", "")
@@ -66,4 +66,27 @@ func TestTheDocumentedGrantsAreEnough(t *testing.T) {
 	denied(writer, `INSERT INTO outbox.messages (topic, status) VALUES ('t', 'sent')`)
 	denied(relayRole, `SELECT outbox.enqueue('t')`)
 	denied(reader, `UPDATE outbox.messages SET status = 'sent'`)
+
+	operator := role("operator", 4)
+	as := func(url, args string) *process { return start(t, args, "RELAY_DATABASE_URL="+url) }
+	id := mustQuery(t, admin, `INSERT INTO outbox.messages (topic, key, status)
+		VALUES ('t', 'k', 'sent'), ('t', 'l', 'dead'), ('t', 'l', 'held'), ('t', 'm', 'dead') RETURNING id`)
+	assert.Contains(t, as(reader, "retry "+id).exits(exitFailed).stderr.String(), "docs/schema.md lists the grants")
+	for _, args := range []string{"retry " + id, "discard --key l --yes --reason r", "pause", "resume"} {
+		as(operator, args).exits(0)
+	}
+	as(reader, "status").exits(exitAttention)
+	as(reader, "list --blocked").exits(0)
+	assert.Contains(t, as(reader, "trace "+id).exits(0).stdout.String(), "(role "+prefix+"operator)")
+	replay := as(operator, "replay --key k --yes")
+	eventually(t, "pending", func() string {
+		status, _ := query(t, reader, `SELECT status FROM outbox.messages WHERE key = 'k'`)
+		return status
+	})
+	assert.Contains(t, replay.signal(os.Interrupt).exits(exitFailed).stderr.String(), "interrupted")
+
+	denied(operator, `UPDATE outbox.messages SET payload = 'x'`)
+	denied(operator, `DELETE FROM outbox.messages`)
+	denied(operator, `UPDATE outbox.actions SET actor = 'x'`)
+	denied(operator, `INSERT INTO outbox.actions (destination, action, actor, role) VALUES ('d', 'retry', 'a', 'r')`)
 }

@@ -1,0 +1,26 @@
+package main
+
+import (
+	"encoding/json"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/outboxrelay/outbox-relay/internal/testenv"
+)
+
+func TestWatchOutlastsADatabaseFailure(t *testing.T) {
+	url := testenv.SharedPostgres(t).NewOutbox(t)
+	watch := start(t, "status --watch --json --interval 100ms", "RELAY_DATABASE_URL="+url)
+	eventually(t, `"destinations":[]`, watch.stdout.String)
+	mustQuery(t, url, `ALTER TABLE outbox.pauses RENAME TO gone`)
+	eventually(t, "does not exist", watch.stderr.String)
+	mustQuery(t, url, `ALTER TABLE outbox.gone RENAME TO pauses; SELECT outbox.enqueue('t');
+		SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'relay command'`)
+	eventually(t, `"backlog":{"count":1,`, watch.stdout.String)
+	for line := range strings.Lines(watch.signal(os.Interrupt).exits(0).stdout.String()) {
+		assert.True(t, json.Valid([]byte(line)), line)
+	}
+}
