@@ -3,11 +3,10 @@ package kafka_test
 import (
 	"os"
 	"regexp"
-	"slices"
-	"strings"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kadm"
 
@@ -81,38 +80,33 @@ func TestInspectJudgesReplicasOnThreeBrokers(t *testing.T) {
 	if os.Getenv("TESTENV_CLUSTER") == "" {
 		t.Skip("starts three more brokers; set TESTENV_CLUSTER=1")
 	}
-	first, err := testenv.StartKafka(t.Context())
+	nodes, err := testenv.StartKafkaCluster(t.Context(), [testenv.ClusterSize][]string{})
 	require.NoError(t, err)
-	defer first.Close()
-	var last *testenv.Kafka
-	for _, id := range []int{2, 3} {
-		last, err = first.StartPeer(t.Context(), id)
-		require.NoError(t, err)
-		defer last.Close()
+	for _, node := range nodes {
+		defer node.Close()
 	}
+	first, last := nodes[0], nodes[2]
 	sink, cluster := newSink(t, kafka.Config{Brokers: first.Brokers()}), kadm.NewClient(newClient(t, first.Brokers()))
-	await := func(topic, detail string) {
-		t.Helper()
-		require.Eventually(t, func() bool {
-			return slices.ContainsFunc(sink.Inspect(t.Context(), to(topic)), func(f sinks.Finding) bool { return strings.Contains(f.Detail, detail) })
-		}, deadline, 100*time.Millisecond, detail)
-	}
-	await("none", "broker 3 at")
+	require.Eventually(t, func() bool { return len(sink.Inspect(t.Context(), nil)) == len(nodes) }, deadline, 100*time.Millisecond)
 	for _, minInSync := range []string{"1", "2", "3"} {
 		_, err := cluster.CreateTopic(t.Context(), 1, 3, map[string]*string{"min.insync.replicas": &minInSync}, "min"+minInSync)
 		require.NoError(t, err)
 	}
-	require.NoError(t, first.AddTopic(t.Context(), "single", 3, nil)) // one partition on each broker
+	_, err = cluster.CreateTopic(t.Context(), 3, 1, map[string]*string{"min.insync.replicas": new("1")}, "single") // a partition on each broker
+	require.NoError(t, err)
 
-	sinktest.Finds(t, sink, to("min1"), loggedIn, loggedIn, loggedIn, writable, `^warning replication: .* on one broker only`)
-	sinktest.Finds(t, sink, to("min2"), loggedIn, loggedIn, loggedIn, writable, `^ok replication: .* 3 replicas in sync`)
-	sinktest.Finds(t, sink, to("min3"), loggedIn, loggedIn, loggedIn, writable, `^warning replication: .* restarting one broker`)
+	// Each broker learns of a change in its own time.
+	finds := func(topic string, patterns ...string) {
+		t.Helper()
+		require.EventuallyWithT(t, func(c *assert.CollectT) { sinktest.Finds(c, sink, to(topic), patterns...) }, deadline, 100*time.Millisecond)
+	}
+	finds("min1", loggedIn, loggedIn, loggedIn, writable, `^warning replication: .* on one broker only`)
+	finds("min2", loggedIn, loggedIn, loggedIn, writable, `^ok replication: .* 3 replicas in sync`)
+	finds("min3", loggedIn, loggedIn, loggedIn, writable, `^warning replication: .* restarting one broker`)
+	finds("single", loggedIn, loggedIn, loggedIn, writable, oneCopy)
 
 	require.NoError(t, last.Kill())
-	await("single", "no leader for 1 of its 3")
-	await("min2", "2 of 3 replicas")
-	await("min3", "2 of 3 replicas")
-	sinktest.Finds(t, sink, to("single"), loggedIn, loggedIn, writable, `^failure replication: .* no leader`, oneCopy)
-	sinktest.Finds(t, sink, to("min2"), loggedIn, loggedIn, writable, `^warning replication: .* 2 of 3 replicas in sync;`)
-	sinktest.Finds(t, sink, to("min3"), loggedIn, loggedIn, writable, `^failure replication: .* and needs 3`, `^warning replication`)
+	finds("single", loggedIn, loggedIn, writable, `^failure replication: .* no leader for 1 of its 3`, oneCopy)
+	finds("min2", loggedIn, loggedIn, writable, `^warning replication: .* 2 of 3 replicas in sync;`)
+	finds("min3", loggedIn, loggedIn, writable, `^failure replication: .* and needs 3`, `^warning replication`)
 }

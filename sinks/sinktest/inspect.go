@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"strings"
-	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -14,9 +13,8 @@ import (
 
 // Finds inspects the routes and requires one finding for each pattern, in
 // order. A pattern is a regular expression for "severity check: detail; fix".
-func Finds(t *testing.T, inspector sinks.Inspector, routes []sinks.Route, patterns ...string) {
-	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+func Finds(t require.TestingT, inspector sinks.Inspector, routes []sinks.Route, patterns ...string) {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
 	var lines []string
 	for _, f := range inspector.Inspect(ctx, routes) {
