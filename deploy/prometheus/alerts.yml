@@ -1,0 +1,90 @@
+# Alerts for Outbox Relay. docs/runbook.md has a section under each name.
+#
+# Every relay of a destination reports the same backlog, so gauges take max.
+# The labels namespace and job keep separate outboxes apart.
+groups:
+  - name: outbox-relay
+    rules:
+      - record: destination:outbox_relay_backlog_messages:waiting
+        expr: |
+          sum without (status) (max by (namespace, job, destination, status) (
+            outbox_relay_backlog_messages{status=~"pending|retrying|held"}))
+
+      # A drain has old rows too, so while others flow it takes longer.
+      - alert: OutboxStalled
+        expr: |
+          (
+            max by (namespace, job, destination) (outbox_relay_oldest_pending_seconds) > 120
+              unless sum by (namespace, job, destination) (rate(outbox_relay_publishes_total{outcome="confirmed"}[2m])) > 0
+            or max by (namespace, job, destination) (min_over_time(outbox_relay_oldest_pending_seconds[30m])) > 1800
+          )
+          unless max by (namespace, job, destination) (outbox_relay_paused) == 1
+        for: 3m
+        labels: {severity: critical, cause: waiting}
+        annotations:
+          summary: Messages for {{ $labels.destination }} are not being sent. Run relay doctor.
+
+      - alert: OutboxStalled
+        expr: |
+          max by (namespace, job, destination) (outbox_relay_oldest_retrying_seconds) > 600
+          unless max by (namespace, job, destination) (outbox_relay_paused) == 1
+        for: 5m
+        labels: {severity: warning, cause: refused}
+        annotations:
+          summary: The broker keeps turning down messages for {{ $labels.destination }}. Run relay status.
+
+      # In these two cases there is no backlog figure to go by.
+      - alert: OutboxStalled
+        expr: max by (namespace, job, destination) (outbox_relay_database_up) == 0
+        for: 3m
+        labels: {severity: critical, cause: database}
+        annotations:
+          summary: No relay for {{ $labels.destination }} can read the outbox. Run relay doctor.
+
+      - alert: OutboxStalled
+        expr: |
+          group by (namespace, job, destination) (max_over_time(outbox_relay_database_up[1d]))
+          unless group by (namespace, job, destination) (outbox_relay_database_up)
+        for: 3m
+        labels: {severity: critical, cause: no_relay}
+        annotations:
+          summary: No relay for {{ $labels.destination }} answers scrapes.
+
+      # This one fires during a pause too, in case the pause was forgotten.
+      - alert: OutboxBacklogGrowing
+        expr: |
+          destination:outbox_relay_backlog_messages:waiting > 1000
+          and destination:outbox_relay_backlog_messages:waiting > destination:outbox_relay_backlog_messages:waiting offset 10m
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The backlog for {{ $labels.destination }} has grown to {{ $value | humanize }}. Run relay status.
+
+      - alert: OutboxDeadLetters
+        expr: max by (namespace, job, destination) (outbox_relay_backlog_messages{status="dead"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Dead messages for {{ $labels.destination }}: {{ $value }}. Run relay list --status dead."
+
+      # One crash gives a burst that leaves the window before this fires.
+      - alert: OutboxDuplicateRate
+        expr: |
+          sum by (namespace, job, consumer) (rate(outbox_inbox_duplicates_total[5m]))
+          / sum by (namespace, job, consumer) (rate(outbox_inbox_duplicates_total[5m]) + rate(outbox_inbox_processed_total[5m]))
+          > 0.05
+        for: 15m
+        labels: {severity: warning, seen_by: consumer}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the deliveries to {{ $labels.consumer }} are duplicates."
+
+      # A publish without an answer is repeated, though it may have arrived.
+      - alert: OutboxDuplicateRate
+        expr: |
+          sum by (namespace, job, destination) (rate(outbox_relay_publishes_total{outcome="unknown"}[5m]))
+          / sum by (namespace, job, destination) (rate(outbox_relay_publishes_total{outcome=~"unknown|confirmed"}[5m]))
+          > 0.05 < 1
+        for: 15m
+        labels: {severity: warning, seen_by: relay}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the publishes for {{ $labels.destination }} get no answer, and may arrive twice."

@@ -1,0 +1,126 @@
+# promtool test rules deploy/prometheus/alerts_test.yml
+#
+# In each test one destination or consumer must alert, and the others must not.
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: a stopped broker, but not a pause, a drain or an idle relay
+    interval: 1m
+    input_series:
+      - {series: 'outbox_relay_oldest_pending_seconds{destination="stuck",instance="a"}', values: 0+60x20}
+      - {series: 'outbox_relay_oldest_pending_seconds{destination="stuck",instance="b"}', values: 0+60x20}
+      - {series: 'outbox_relay_publishes_total{destination="stuck",outcome="confirmed"}', values: 7+0x20}
+      - {series: 'outbox_relay_paused{destination="stuck"}', values: 0+0x20}
+      - {series: 'outbox_relay_oldest_pending_seconds{destination="paused"}', values: 0+60x20}
+      - {series: 'outbox_relay_oldest_retrying_seconds{destination="paused"}', values: 900+60x20}
+      - {series: 'outbox_relay_paused{destination="paused"}', values: 1+0x20}
+      - {series: 'outbox_relay_oldest_pending_seconds{destination="draining"}', values: 0 9000-60x19}
+      - {series: 'outbox_relay_publishes_total{destination="draining",outcome="confirmed"}', values: 0+1000x20}
+      - {series: 'outbox_relay_oldest_pending_seconds{destination="idle"}', values: 0+0x20}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: OutboxStalled, exp_alerts: []}
+      - eval_time: 6m
+        alertname: OutboxStalled
+        exp_alerts:
+          - exp_labels: {destination: stuck, severity: critical, cause: waiting}
+            exp_annotations: {summary: Messages for stuck are not being sent. Run relay doctor.}
+
+  - name: one lane stuck while the others flow
+    interval: 1m
+    input_series:
+      - {series: 'outbox_relay_oldest_pending_seconds{destination="stuck"}', values: 0+60x70}
+      - {series: 'outbox_relay_publishes_total{destination="stuck",outcome="confirmed"}', values: 0+1000x70}
+    alert_rule_test:
+      - {eval_time: 30m, alertname: OutboxStalled, exp_alerts: []}
+      - eval_time: 65m
+        alertname: OutboxStalled
+        exp_alerts:
+          - exp_labels: {destination: stuck, severity: critical, cause: waiting}
+            exp_annotations: {summary: Messages for stuck are not being sent. Run relay doctor.}
+
+  - name: a full queue
+    interval: 1m
+    input_series:
+      - {series: 'outbox_relay_oldest_retrying_seconds{destination="full"}', values: 0+60x20}
+      - {series: 'outbox_relay_oldest_retrying_seconds{destination="brief"}', values: 0+60x8 0+0x11}
+    alert_rule_test:
+      - {eval_time: 15m, alertname: OutboxStalled, exp_alerts: []}
+      - eval_time: 16m
+        alertname: OutboxStalled
+        exp_alerts:
+          - exp_labels: {destination: full, severity: warning, cause: refused}
+            exp_annotations: {summary: The broker keeps turning down messages for full. Run relay status.}
+
+  - name: every relay cut off or gone, but not one of two
+    interval: 1m
+    input_series:
+      - {series: 'outbox_relay_database_up{destination="cut",instance="a"}', values: 1 0+0x10}
+      - {series: 'outbox_relay_database_up{destination="gone",job="shop"}', values: 1 1 stale}
+      - {series: 'outbox_relay_database_up{destination="gone",job="billing"}', values: 1+0x10}
+      - {series: 'outbox_relay_database_up{destination="spare",instance="a"}', values: 1 0+0x10}
+      - {series: 'outbox_relay_database_up{destination="spare",instance="b"}', values: 1+0x10}
+      - {series: 'outbox_relay_database_up{destination="spare",instance="c"}', values: 1 stale}
+    alert_rule_test:
+      - {eval_time: 3m, alertname: OutboxStalled, exp_alerts: []}
+      - eval_time: 6m
+        alertname: OutboxStalled
+        exp_alerts:
+          - exp_labels: {destination: cut, severity: critical, cause: database}
+            exp_annotations: {summary: No relay for cut can read the outbox. Run relay doctor.}
+          - exp_labels: {destination: gone, job: shop, severity: critical, cause: no_relay}
+            exp_annotations: {summary: No relay for gone answers scrapes.}
+
+  - name: a backlog that grows, counted once, but not a burst, a small one or scheduled rows
+    interval: 1m
+    input_series:
+      - {series: 'outbox_relay_backlog_messages{destination="slow",status="pending",instance="a"}', values: 0+200x30}
+      - {series: 'outbox_relay_backlog_messages{destination="slow",status="pending",instance="b"}', values: 0+200x30}
+      - {series: 'outbox_relay_backlog_messages{destination="slow",status="held",instance="a"}', values: 0+100x30}
+      - {series: 'outbox_relay_backlog_messages{destination="burst",status="pending"}', values: 0+0x10 90000-1000x20}
+      - {series: 'outbox_relay_backlog_messages{destination="small",status="pending"}', values: 0+10x30}
+      - {series: 'outbox_relay_backlog_messages{destination="planned",status="scheduled"}', values: 0+1000x30}
+    alert_rule_test:
+      - {eval_time: 20m, alertname: OutboxBacklogGrowing, exp_alerts: []}
+      - eval_time: 30m
+        alertname: OutboxBacklogGrowing
+        exp_alerts:
+          - exp_labels: {destination: slow, severity: warning}
+            exp_annotations: {summary: The backlog for slow has grown to 9k. Run relay status.}
+
+  - name: dead letters, until they are mended
+    interval: 1m
+    input_series:
+      - {series: 'outbox_relay_backlog_messages{destination="shop",status="dead",instance="a"}', values: 0 2 2 2 0}
+      - {series: 'outbox_relay_backlog_messages{destination="shop",status="dead",instance="b"}', values: 0 2 2 2 0}
+      - {series: 'outbox_relay_backlog_messages{destination="well",status="retrying"}', values: 5+0x4}
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: OutboxDeadLetters
+        exp_alerts:
+          - exp_labels: {destination: shop, severity: warning}
+            exp_annotations: {summary: "Dead messages for shop: 2. Run relay list --status dead."}
+      - {eval_time: 4m, alertname: OutboxDeadLetters, exp_alerts: []}
+
+  - name: steady duplicates, but not one crash, an idle consumer or an outage
+    interval: 1m
+    input_series:
+      - {series: 'outbox_inbox_duplicates_total{consumer="billing"}', values: 0+60x20}
+      - {series: 'outbox_inbox_processed_total{consumer="billing"}', values: 0+540x20}
+      - {series: 'outbox_inbox_duplicates_total{consumer="crashed"}', values: 0 0 1000+0x18}
+      - {series: 'outbox_inbox_processed_total{consumer="crashed"}', values: 0+60x20}
+      - {series: 'outbox_inbox_duplicates_total{consumer="idle"}', values: 3+0x20}
+      - {series: 'outbox_inbox_processed_total{consumer="idle"}', values: 9+0x20}
+      - {series: 'outbox_relay_publishes_total{destination="flaky",outcome="unknown"}', values: 0+60x20}
+      - {series: 'outbox_relay_publishes_total{destination="flaky",outcome="confirmed"}', values: 0+180x20}
+      - {series: 'outbox_relay_publishes_total{destination="down",outcome="unknown"}', values: 0+60x20}
+      - {series: 'outbox_relay_publishes_total{destination="down",outcome="confirmed"}', values: 9+0x20}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: OutboxDuplicateRate, exp_alerts: []}
+      - eval_time: 20m
+        alertname: OutboxDuplicateRate
+        exp_alerts:
+          - exp_labels: {consumer: billing, severity: warning, seen_by: consumer}
+            exp_annotations: {summary: 10% of the deliveries to billing are duplicates.}
+          - exp_labels: {destination: flaky, severity: warning, seen_by: relay}
+            exp_annotations: {summary: "25% of the publishes for flaky get no answer, and may arrive twice."}
