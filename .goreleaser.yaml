@@ -45,4 +45,5 @@ nfpms:
       preremove: deploy/debian/prerm
 
 release:
+  github: {owner: outboxrelay, name: outbox-relay}
   draft: true

@@ -17,7 +17,7 @@ ENTRYPOINT ["/usr/local/bin/orders"]
 
 FROM base AS relay
 COPY --from=build /out/relay /usr/local/bin/relay
-# Probes and scrapes come from outside the container.
+# Probes, scrapes and visits to the dashboard come from outside the container.
 ENV RELAY_HTTP_ADDR=:9464
 EXPOSE 9464
 ENTRYPOINT ["/usr/local/bin/relay"]

@@ -6,6 +6,9 @@ name: outbox-relay
 
 x-database-url: &database-url postgres://shop:shop@postgres:5432/shop?sslmode=disable
 
+# Signs you in to the dashboards, at http://127.0.0.1:9464 and :9465.
+x-admin-token: &admin-token playground-admin-token
+
 x-migrated: &migrated
   migrate:
     condition: service_completed_successfully
@@ -46,6 +49,7 @@ services:
     build: .
     environment:
       RELAY_DATABASE_URL: *database-url
+      RELAY_ADMIN_TOKEN: *admin-token
       RELAY_SINK: rabbitmq
       RELAY_RABBITMQ_URL: amqp://guest:guest@rabbitmq:5672/
     ports: ["127.0.0.1:9464:9464"]
@@ -90,6 +94,7 @@ services:
     build: .
     environment:
       RELAY_DATABASE_URL: *database-url
+      RELAY_ADMIN_TOKEN: *admin-token
       RELAY_DESTINATION: kafka
       RELAY_SINK: kafka
       RELAY_KAFKA_BROKERS: kafka:19092

@@ -13,6 +13,7 @@ trap 'rm -rf "$scratch"' EXIT
 promtool check rules deploy/prometheus/alerts.yml
 promtool test rules deploy/prometheus/alerts_test.yml
 
+goreleaser check
 # `goreleaser release` has no flag for a single target.
 {
 	sed "s/^    targets: .*/    targets: [linux_$(go env GOHOSTARCH)]/" .goreleaser.yaml

@@ -50,10 +50,13 @@ func doctorCommand() *cobra.Command {
 func examine(ctx context.Context, topics []string) []sinks.Finding {
 	var database databaseSettings
 	settings := newRunSettings()
-	settingsErr := config.Load(&database, settings, &logSettings{})
+	settingsErr := config.Load(&database, settings, &dashboardSettings{}, &logSettings{})
 	sink, sinkErr := openSink(settings.Sink.Value, slog.New(slog.DiscardHandler))
 	if sink != nil {
 		defer func() { _ = sink.Close() }()
+		if settingsErr == nil {
+			_, settingsErr = settings.formatted(sink)
+		}
 	}
 	patient := doctor.Patient{
 		Destination: cmp.Or(settings.Destination.Value, "default"), PollOnly: !settings.Notify.Value, Sink: sink, Topics: topics,

@@ -63,6 +63,6 @@ func TestDoctorGoesOnPastBadSettings(t *testing.T) {
 	}
 	assert.Contains(t, got.Findings[0]["detail"], "RELAY_WORKERS")
 
-	assert.Regexp(t, `FAILURE +configuration +RELAY_DATABASE_URL(?s:.*)FAILURE +configuration +RELAY_SINK(?s:.*)2 failures`,
-		start(t, "doctor").exits(exitAttention).stdout.String())
+	assert.Regexp(t, `(?s)FAILURE +configuration +RELAY_DATABASE_URL.*configuration +RELAY_SINK.*configuration +RELAY_ADMIN_TOKEN.*3 failures`,
+		start(t, "doctor", "RELAY_ADMIN_TOKEN=short").exits(exitAttention).stdout.String())
 }
