@@ -81,7 +81,11 @@ func roundUp(v float64) float64 {
 		return 2
 	}
 	unit := math.Pow(10, math.Floor(math.Log10(v)))
-	return 2 * unit * math.Ceil(v/unit/2)
+	grain := 2 * unit
+	if v < 2*unit && unit != 1 { // at 1, a count would get ticks between whole numbers
+		grain /= 5
+	}
+	return grain * math.Ceil(v/grain)
 }
 
 // window is the time that a chart covers.

@@ -110,8 +110,10 @@ func (d *Dashboard) readCounters() counters {
 	return c
 }
 
+// sendRate averages over a minute even in the relay's first, to match the rates
+// that come from the database.
 func sendRate(before, after point[counters]) float64 {
-	return (after.value.sent - before.value.sent) / after.at.Sub(before.at).Seconds()
+	return (after.value.sent - before.value.sent) / max(after.at.Sub(before.at), time.Minute).Seconds()
 }
 
 // quantile takes deliveries to be spread evenly within a bucket, as Prometheus does.

@@ -17,7 +17,7 @@ type notice struct {
 	Detail string
 }
 
-// notices says what is wrong, the worst first, or that nothing is. The status may be nil.
+// notices says what is wrong with the relay as a whole, the worst first. The status may be nil.
 func (d *Dashboard) notices(s *admin.Status, statusErr error) []notice {
 	var all []notice
 	outage := d.outage(s)
@@ -37,15 +37,17 @@ func (d *Dashboard) notices(s *admin.Status, statusErr error) []notice {
 		n.Detail = problemText(s, "paused")
 		all = append(all, n)
 	}
-	if len(all) == 0 {
-		all = append(all, notice{Tone: "good", Title: "The relay is working.", Advice: "PostgreSQL and the broker both answer."})
-	}
+	return all
+}
+
+// failures tells of messages that fail while the rest may flow.
+func failures(s *admin.Status) (all []notice) {
 	if s == nil {
-		return all
+		return nil
 	}
 	if dead := s.Counts["dead"]; dead.N > 0 {
 		all = append(all, notice{Tone: "bad", Title: messagesAre(dead) + " dead.",
-			Advice: "The relay has given up, and waits for you.", Link: "dead", LinkText: "See why"})
+			Advice: "Nothing more is tried until you retry or discard.", Link: "dead", LinkText: "See why"})
 	}
 	if retrying := s.Counts["retrying"]; retrying.N > 0 {
 		all = append(all, notice{Tone: "warn", Title: messagesAre(retrying) + " being retried.",

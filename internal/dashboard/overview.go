@@ -2,6 +2,7 @@ package dashboard
 
 import (
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
@@ -22,6 +23,7 @@ type overviewPage struct {
 	Destination, About string
 	Ranges             []chartRange
 	Range              string
+	Working            bool
 	Notices            []notice
 	Tiles              []tile
 	Charts             []chart
@@ -31,9 +33,11 @@ type overviewPage struct {
 func (d *Dashboard) overview(r *request) (view, error) {
 	s, err := d.currentStatus()
 	chosen := ranges[max(0, slices.IndexFunc(ranges, func(c chartRange) bool { return c.Name == r.FormValue("range") }))]
+	trouble := d.notices(s, err)
 	page := overviewPage{
 		Destination: d.config.Destination, About: "to " + d.config.Sink, Ranges: ranges, Range: chosen.Name,
-		Notices: d.notices(s, err), Tiles: tiles(s), Charts: d.charts(window{time.Now(), chosen.length}, s),
+		Working: len(trouble) == 0, Notices: append(trouble, failures(s)...),
+		Tiles: tiles(s), Charts: d.charts(window{time.Now(), chosen.length}, s),
 	}
 	if s != nil && s.Relays > 0 {
 		page.About += " · " + term.Plural(s.Relays, "relay")
@@ -44,8 +48,8 @@ func (d *Dashboard) overview(r *request) (view, error) {
 		}
 	}
 	title := "Overview"
-	if worst := page.Notices[0]; worst.Tone != "good" {
-		title = worst.Title[:len(worst.Title)-1]
+	if len(page.Notices) > 0 {
+		title = strings.TrimSuffix(page.Notices[0].Title, ".")
 	}
 	return view{Template: "overview", Title: title, Data: page}, nil
 }
@@ -76,7 +80,7 @@ func tiles(s *admin.Status) []tile {
 	}
 	lastSent := "none in the table"
 	if !known.LastSentAt.IsZero() {
-		lastSent = "last " + ago(known.LastSentAt)
+		lastSent = "latest " + ago(known.LastSentAt)
 	}
 	return []tile{
 		status("pending", "Pending", "", drain),
@@ -90,7 +94,6 @@ func tiles(s *admin.Status) []tile {
 
 func (d *Dashboard) charts(w window, s *admin.Status) []chart {
 	h := &d.history
-	// A minute, to match the rates that come from the database.
 	flow := []series{{"Sent by this relay", "green", h.changes(w, time.Minute, sendRate)}}
 	if d.config.Retains {
 		if s != nil && s.Relays != 1 {
@@ -98,9 +101,13 @@ func (d *Dashboard) charts(w window, s *admin.Status) []chart {
 		}
 		flow = append(flow, series{"Written", "blue", levels(&h.rates, w, func(r rates) float64 { return r.in })})
 	}
+	waiting := "messages"
+	if s != nil && s.OldestSeconds >= 1 {
+		waiting = "the oldest has waited " + span(s.OldestSeconds)
+	}
 	return []chart{
-		drawChart("rates", "In and out", "messages a second, over a minute", w, figure, flow...),
-		drawChart("backlog", "Backlog", "messages", w, figure,
+		drawChart("rates", "In and out", "messages a second, over up to a minute", w, figure, flow...),
+		drawChart("backlog", "Backlog", waiting, w, figure,
 			series{"Pending", "blue", levels(&h.backlog, w, func(b backlog) float64 { return b.pending })},
 			series{"Retrying or held", "amber", levels(&h.backlog, w, func(b backlog) float64 { return b.stuck })},
 			series{"Dead", "red", levels(&h.backlog, w, func(b backlog) float64 { return b.dead })}),

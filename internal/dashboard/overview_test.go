@@ -101,7 +101,7 @@ func TestChartValues(t *testing.T) {
 	}
 	m.Latency.Observe(3000) // before the window
 	sample(10 * time.Second)
-	m.Settled.WithLabelValues("sent").Add(250)
+	m.Settled.WithLabelValues("sent").Add(1500)
 	for range 98 {
 		m.Latency.Observe(.02)
 	}
@@ -113,8 +113,8 @@ func TestChartValues(t *testing.T) {
 	charts := r.charts(window{now, 5 * time.Minute}, nil)
 	assert.Equal(t, "25", charts[0].Lines[0].Latest)
 	assert.Equal(t, "–", charts[0].Lines[1].Latest, "nobody has looked, so nothing is known of writes")
-	assert.Equal(t, [3]string{"200", "100", "0"}, charts[1].Ticks)
-	assert.Regexp(t, `^M0 25.0h0(L\d+ 25.0){12}M150 75.0h0$`, charts[1].Lines[0].Path, "a gap stays a gap")
+	assert.Equal(t, [3]string{"160", "80", "0"}, charts[1].Ticks)
+	assert.Regexp(t, `^M0 6.2h0(L\d+ 6.2){12}M150 68.8h0$`, charts[1].Lines[0].Path, "a gap stays a gap")
 	assert.Equal(t, "17.7 ms", charts[2].Lines[0].Latest)
 	assert.Equal(t, "1.8 s", charts[2].Lines[1].Latest)
 

@@ -15,7 +15,7 @@ func TestMarkupAndEscapeCodesStayText(t *testing.T) {
 	id := r.addNasty()
 	r.unready.Store(new(nasty))
 	for path, times := range map[string]int{
-		"": 1, "dead": 2, "blocked": 2, "messages": 4, "search?q=" + url.QueryEscape(nasty): 5, "discard?id=" + id: 1, "message?id=" + id: 9,
+		"": 1, "dead": 2, "blocked": 2, "messages": 4, "search?q=" + url.QueryEscape(nasty): 5, "discard?id=" + id: 3, "message?id=" + id: 9,
 	} {
 		p := r.get(path)
 		assert.Equal(t, http.StatusOK, p.status, path)

@@ -1,5 +1,5 @@
-// The pages work without this script. It refreshes the overview, reads values
-// off the charts, and adds the shortcuts and the choice of theme.
+// The pages work without this script. It refreshes their live parts, reads
+// values off the charts, and adds the shortcuts and the choice of theme.
 "use strict";
 
 const root = document.documentElement;
@@ -44,18 +44,20 @@ function replaceLiveParts(fresh) {
     if (next && !selected && !part.isEqualNode(next)) part.replaceChildren(...next.childNodes);
   }
   document.title = fresh.title;
-  const step = cursor;
   if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
-  readCharts(step);
+  readCharts(cursor);
 }
 
 async function refresh() {
   if (!document.hidden) {
     try {
       const response = await fetch(location.href, { signal: AbortSignal.timeout(10_000) });
+      if (response.status === 403) return location.reload(); // the sign-in has ended
       if (!response.ok) throw new Error(response.statusText);
-      replaceLiveParts(new DOMParser().parseFromString(await response.text(), "text/html"));
+      const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
+      replaceLiveParts(fresh);
       root.classList.remove("stale");
+      if (!fresh.querySelector("[data-refresh]")) return;
     } catch {
       root.classList.add("stale");
       document.title = "No answer · Outbox Relay";
@@ -66,7 +68,7 @@ async function refresh() {
 
 addEventListener("DOMContentLoaded", () => {
   document.getElementById("theme").addEventListener("click", switchTheme);
-  if (document.querySelector(".chart")) setTimeout(refresh, 2000);
+  if (document.querySelector("[data-refresh]")) setTimeout(refresh, 2000);
 });
 
 for (const type of ["pointermove", "pointerdown"]) {
