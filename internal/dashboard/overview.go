@@ -37,7 +37,7 @@ func (d *Dashboard) overview(r *request) (view, error) {
 	page := overviewPage{
 		Destination: d.config.Destination, About: "to " + d.config.Sink, Ranges: ranges, Range: chosen.Name,
 		Working: len(trouble) == 0, Notices: append(trouble, failures(s)...),
-		Tiles: tiles(s), Charts: d.charts(window{time.Now(), chosen.length}, s),
+		Tiles: tiles(s, len(trouble) == 0), Charts: d.charts(window{time.Now(), chosen.length}, s),
 	}
 	if s != nil && s.Relays > 0 {
 		page.About += " · " + term.Plural(s.Relays, "relay")
@@ -54,7 +54,7 @@ func (d *Dashboard) overview(r *request) (view, error) {
 	return view{Template: "overview", Title: title, Data: page}, nil
 }
 
-func tiles(s *admin.Status) []tile {
+func tiles(s *admin.Status, flowing bool) []tile {
 	var known admin.Status
 	if s != nil {
 		known = *s
@@ -73,9 +73,10 @@ func tiles(s *admin.Status) []tile {
 	}
 	drain := "not draining"
 	switch left := known.DrainSeconds; {
-	case left != nil && *left < 1:
+	// With under a second's work waiting, the difference of the rates is noise.
+	case left != nil && *left < 1, flowing && float64(known.Counts["pending"].N) < known.OutPerSecond:
 		drain = "keeping up"
-	case left != nil:
+	case left != nil && flowing:
 		drain = "drains in " + span(*left)
 	}
 	lastSent := "none in the table"

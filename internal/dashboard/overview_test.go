@@ -10,6 +10,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/outboxrelay/outbox-relay/internal/admin"
 )
 
 func TestTheOverviewNamesWhatIsWrong(t *testing.T) {
@@ -120,6 +122,18 @@ func TestChartValues(t *testing.T) {
 
 	last := r.history.counters.points[1]
 	assert.True(t, math.IsNaN(quantile(.5)(last, last)), "no deliveries have no latency")
+}
+
+func TestThePendingTileSaysWhetherItDrains(t *testing.T) {
+	note := func(pending int64, drainSeconds *float64, flowing bool) string {
+		return tiles(&admin.Status{
+			Counts: map[string]admin.Count{"pending": {N: pending}}, OutPerSecond: 100, DrainSeconds: drainSeconds,
+		}, flowing)[0].Note
+	}
+	assert.Equal(t, "keeping up", note(9, new(108.0), true))
+	assert.Equal(t, "drains in 108 s", note(9000, new(108.0), true))
+	assert.Equal(t, "not draining", note(9000, nil, true))
+	assert.Equal(t, "not draining", note(9, new(108.0), false), "the rates lag behind an outage")
 }
 
 func TestHistoryIsBounded(t *testing.T) {
