@@ -69,7 +69,7 @@ func (r *run) resolve(ctx context.Context, f fault) (a aim, err error) {
 		}
 		return aim{name: clientName(i), victims: []victim{r.clients[i]}, database: r.databaseLinks[i : i+1], broker: r.brokerLinks[i][:]}, nil
 	case database:
-		a.victims, a.database = []victim{r.postgres}, r.databaseLinks[:]
+		a.victims, a.database = []victim{suddenPostgres{r.postgres}}, r.databaseLinks[:]
 		return a, nil
 	case leader:
 		if a.node, err = r.awaitLeader(ctx, -1); err != nil {

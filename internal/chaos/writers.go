@@ -90,7 +90,7 @@ func (w *writers) commitLate(ctx context.Context, random *rand.Rand, writer int)
 // mixture is in the order of its keys, so that their locks cannot deadlock.
 func (w *writers) mixture(random *rand.Rand) []message {
 	var messages []message
-	for range 1 + random.IntN(16) {
+	for range 1 + random.IntN(32) {
 		key := fmt.Sprint("cold-", random.IntN(coldKeys))
 		if roll := random.IntN(100); roll < 10 {
 			key = fmt.Sprint("hot-", random.IntN(hotKeys))
