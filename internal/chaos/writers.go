@@ -28,7 +28,7 @@ const (
 	rollBackOneIn, hangUpOneIn = 12, 100
 	// Writers get no further than this many seconds ahead of the consumers, so
 	// that a slow machine writes less and still ends on time.
-	longestLead = 90
+	longestLead = 120
 )
 
 // writers write to the outbox as an application would, and keep their own log.
