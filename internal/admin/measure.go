@@ -150,10 +150,10 @@ func (m *measure) status(destination string, now time.Time) Status {
 	case m.pending.N == 0:
 		s.DrainSeconds = new(0.0)
 	case m.paused != nil:
+	case s.oldestPending < time.Second && float64(m.pending.N) <= s.OutPerSecond:
+		s.DrainSeconds = new(0.0) // it keeps up, so net is only noise
 	case net > 0:
 		s.DrainSeconds = new(float64(m.pending.N) / net)
-	case s.OutPerSecond > 0 && s.oldestPending < time.Second:
-		s.DrainSeconds = new(0.0) // it keeps up
 	}
 	return s
 }

@@ -44,6 +44,9 @@ func TestRatesAndTheTimeToDrain(t *testing.T) {
 	assert.InDelta(t, 420/6, *s.DrainSeconds, 0.001)
 	assert.InDelta(t, 7200, s.OldestSeconds, 600)
 	assert.False(t, s.RatesEstimated)
+
+	r.exec(`DELETE FROM outbox.messages WHERE status = 'pending' AND seq <= (SELECT max(seq) - 9 FROM outbox.messages)`)
+	assert.Zero(t, *r.status().DrainSeconds, "nine fresh rows are no backlog at ten a second")
 }
 
 func TestOddRowsBreakNothing(t *testing.T) {
