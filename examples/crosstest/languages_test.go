@@ -12,6 +12,7 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/inbox"
 	"github.com/outboxrelay/outbox-relay/internal/e2e/broker"
+	"github.com/outboxrelay/outbox-relay/internal/testenv"
 )
 
 func TestConsumers(t *testing.T) {
@@ -78,7 +79,9 @@ func (r *rig) failureHoldsItsKeyUntilRetried() {
 }
 
 func (r *rig) retryParked() {
-	r.exec("UPDATE inbox.parked SET run_after = now() WHERE run_after IS NULL")
+	var ids []string
+	require.NoError(r, r.db.QueryRow(r.Context(), "SELECT array_agg(id::text) FROM inbox.parked WHERE reason <> 'waiting'").Scan(&ids))
+	r.run("retry", append([]string{testenv.RelayBinary(r), "inbox", "retry"}, ids...), []string{"RELAY_DATABASE_URL=" + r.db.Config().ConnString()})
 	r.awaitParked()
 }
 

@@ -165,17 +165,23 @@ func (r *rig) spawn(name string, command, env []string) *testenv.Process {
 	return process
 }
 
+// run returns the output of all runs under this name.
+func (r *rig) run(name string, command, env []string) string {
+	process := r.spawn(name, command, env)
+	ctx, cancel := context.WithTimeout(r.Context(), patience)
+	defer cancel()
+	require.NoError(r, process.Wait(ctx))
+	return process.Log()
+}
+
 func (r *rig) startConsumer() {
 	r.consumer = r.spawn("consumer", slices.Concat(r.language.command, []string{"consume"}), r.env)
 }
 
 // send runs a language's producer, and returns the id that it printed.
 func (r *rig) send(from language, account, reference string, cents int) string {
-	process := r.spawn(from.name, slices.Concat(from.command, []string{"send", account, reference, fmt.Sprint(cents)}), r.env)
-	ctx, cancel := context.WithTimeout(r.Context(), patience)
-	defer cancel()
-	require.NoError(r, process.Wait(ctx))
-	words := strings.Fields(process.Log())
+	command := slices.Concat(from.command, []string{"send", account, reference, fmt.Sprint(cents)})
+	words := strings.Fields(r.run(from.name, command, r.env))
 	require.NotEmpty(r, words)
 	return words[len(words)-1]
 }

@@ -190,6 +190,7 @@ func TestRowsThatCannotBeCopiedFailTheirTransaction(t *testing.T) {
 	} {
 		assert.ErrorContains(t, db.try("INSERT INTO e VALUES ("+row+")"), want)
 	}
+	assert.ErrorContains(t, db.try("INSERT INTO e VALUES (gen_random_uuid(), 'Order', '1', 'a'); TRUNCATE e"), "pending trigger events")
 	assert.Equal(t, []string{someID + "|a"}, db.messages("id, payload"))
 }
 
