@@ -47,7 +47,12 @@ func TestAStandbyAndTheSlotThatItLeaves(t *testing.T) {
 
 	p.limits = limits{transactionTime: time.Hour, transactionAge: 1}
 	require.Eventually(t, func() bool { return strings.Contains(said(t, p, "transactions"), "slot lagging") }, time.Minute, 50*time.Millisecond)
-	exec(t, admin, `SELECT pg_terminate_backend(active_pid, 60000) FROM pg_replication_slots`)
+	// Hang up: the server's end may be stuck writing to a client that never reads.
+	require.NoError(t, standby.Conn().Close())
+	require.Eventually(t, func() bool {
+		var active bool
+		return admin.QueryRow(t.Context(), `SELECT active FROM pg_replication_slots`).Scan(&active) == nil && !active
+	}, time.Minute, 50*time.Millisecond)
 	mends(t, p, admin, "transactions", `warning: replication slot lagging has held back vacuum for \d+ transactions`)
 }
 
