@@ -86,7 +86,7 @@ func TestTheLargestRowsAreRefusedUnderAMemoryCap(t *testing.T) {
 			r.Commit(row)
 		}
 		r.Commit(rig.Spread(200, "k", 50)...)
-		relay := r.Start("RELAY_WORKERS=1")
+		relay := r.Start()
 		rig.Await(t, "the rows to be dead", func() bool {
 			relay.RequireRunning()
 			return r.Count(`status = 'dead' AND attempts = 1 AND last_error <> ''`) == len(rows)

@@ -4,6 +4,7 @@ package faults
 
 import (
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -26,8 +27,13 @@ type silenced struct {
 	silence, resume func()
 }
 
+// suspendable signals the process itself. Freeze would look for its children
+// too, which on a busy machine takes longer than a claim waits for a lock.
 func suspendable(r *rig.Rig, relay *rig.Relay) silenced {
-	return silenced{relay, func() { require.NoError(r.T, relay.Freeze()) }, func() { require.NoError(r.T, relay.Thaw()) }}
+	sender := func(signal syscall.Signal) func() {
+		return func() { require.NoError(r.T, syscall.Kill(relay.Pid(), signal)) }
+	}
+	return silenced{relay, sender(syscall.SIGSTOP), sender(syscall.SIGCONT)}
 }
 
 var silences = map[string]func(r *rig.Rig, settings ...string) silenced{
