@@ -33,10 +33,11 @@ func TestLoginFollowsARotatedPassword(t *testing.T) {
 			t.Parallel()
 			var secret atomic.Value
 			secret.Store(password + "-old")
-			sink := newSink(t, kafka.Config{
+			config := kafka.Config{
 				Brokers: []string{broker.saslAddr}, SASLMechanism: mechanism,
 				Credentials: func() (string, string, error) { return login(secret.Load().(string))() },
-			})
+			}
+			sink := newSink(t, config)
 			err := sink.Ready(t.Context())
 			require.ErrorContains(t, err, "SASL_AUTHENTICATION_FAILED")
 			results := publish(t, sink, messages(topic, 3, 3))
@@ -47,7 +48,10 @@ func TestLoginFollowsARotatedPassword(t *testing.T) {
 			require.Eventually(t, func() bool { return sink.Ready(t.Context()) == nil }, deadline, 50*time.Millisecond)
 			requireAll(t, sinks.Confirmed, "", publish(t, sink, messages(topic, 3, 3)))
 
-			// Ready's open connection must not hide that new logins fail.
+			// Ready's open connection must not hide that new logins fail. It
+			// takes a new sink, since the first one's producer is logged in already.
+			sink = newSink(t, config)
+			require.NoError(t, sink.Ready(t.Context()))
 			secret.Store(password + "-revoked")
 			requireAll(t, sinks.Unknown, "SASL_AUTHENTICATION_FAILED", publish(t, sink, messages(topic, 3, 3)))
 			require.Error(t, sink.Ready(t.Context()))
