@@ -1,5 +1,8 @@
 version: "2"
 
+run:
+  build-tags: [browser, debezium, examples, faults]
+
 linters:
   default: standard
   enable:

@@ -1,12 +1,18 @@
-SINK ?= rabbitmq
 PKG ?= ./...
 TESTFLAGS ?=
 GOLANGCI_LINT ?= golangci-lint
+DURATION ?= 2m
 
-.PHONY: help build install servers test lint demo
+# These need libraries that the product's own go.mod stays free of.
+side_modules := bench sinks/cloudevents/readback
+# Results depend on servers that Go's test cache cannot see, hence -count=1.
+go_test := go test -count=1 -timeout=20m $(TESTFLAGS)
+
+.PHONY: help build install servers demo dev test test-faults test-browser test-examples test-interop \
+	chaos bench lint lint-examples tidy
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-8s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
 
 build: ## Build bin/relay
 	go build -trimpath -o bin/relay ./cmd/relay
@@ -17,13 +23,40 @@ install: ## Install relay into GOBIN, by default ~/go/bin
 servers: ## Install the servers that the tests start, if they are missing
 	@go run ./internal/testenv/install
 
-# Results depend on servers that Go's test cache cannot see, hence -count=1.
+demo: ## Kill the relay and billing mid-stream, and count double charges; SINK=kafka for Kafka
+	@go run ./examples/demo -sink '$(or $(SINK),rabbitmq)'
+
+dev: ## Run a stack with traffic and dead letters, to look at the dashboard
+	@go run ./examples/dev
+
 test: servers ## Run the tests on real servers, with the race detector
-	go test -race -count=1 -timeout=20m $(TESTFLAGS) $(PKG)
+	$(go_test) -race $(PKG)
 
-lint: ## Run go vet and golangci-lint
-	go vet ./...
-	$(GOLANGCI_LINT) run ./...
+test-faults: servers ## Run the slow fault tests, and more seeds of the simulation
+	$(go_test) -tags faults ./internal/faults ./inbox/e2e
+	$(go_test) ./relay -run TestSimulation -schedules 3000
 
-demo: ## Kill a relay mid-stream and count what arrives; SINK=kafka for Kafka
-	@go run ./examples/demo -sink '$(SINK)'
+test-browser: servers ## Test the dashboard in headless Chromium
+	$(go_test) -tags browser ./internal/dashboard
+
+test-examples: servers ## Send between Python, TypeScript and Java
+	$(MAKE) -C examples test
+
+test-interop: servers ## Compare with real Debezium, and read CloudEvents with the official SDK
+	$(go_test) -tags debezium -run AgainstDebezium ./internal/adopt
+	cd sinks/cloudevents/readback && $(go_test) .
+
+chaos: ## Break everything at random and audit the result; takes DURATION, SEED and SINK
+	@go run ./internal/chaos -duration '$(DURATION)' -seed '$(SEED)' -sink '$(SINK)'
+
+bench: ## Measure the relay beside its peers; QUICK=1 for the targets alone
+	go -C bench run . $(if $(QUICK),-quick) $(BENCHFLAGS)
+
+lint: ## Run golangci-lint, which includes go vet, and check that the modules are tidy
+	set -e; for module in . $(side_modules); do (cd $$module; $(GOLANGCI_LINT) run ./...; go mod tidy -diff); done
+
+lint-examples: ## Lint and type-check the Python, TypeScript and Java examples
+	$(MAKE) -C examples lint
+
+tidy: ## Tidy every module
+	set -e; for module in . $(side_modules); do go -C $$module mod tidy; done
