@@ -35,14 +35,14 @@ func hasFilter(cmd *cobra.Command) bool {
 }
 
 // timeFlag parses a time, or a duration back (-1) or on (1) from now.
-func timeFlag(to *time.Time, direction time.Duration) func(string) error {
+func timeFlag(to *time.Time, direction int) func(string) error {
 	return func(text string) (err error) {
 		*to, err = parseTime(text, time.Now(), direction)
 		return err
 	}
 }
 
-func parseTime(text string, now time.Time, direction time.Duration) (time.Time, error) {
+func parseTime(text string, now time.Time, direction int) (time.Time, error) {
 	text = strings.Trim(text, " \t\r\n\"'")
 	if strings.EqualFold(text, "now") {
 		return now, nil
@@ -52,7 +52,7 @@ func parseTime(text string, now time.Time, direction time.Duration) (time.Time, 
 		length = strings.TrimPrefix(strings.TrimSuffix(text, " ago"), "-")
 	}
 	if d, err := str2duration.ParseDuration(length); err == nil {
-		return now.Add(direction * d), nil
+		return now.Add(time.Duration(direction) * d), nil
 	}
 	stamp := strings.Replace(strings.TrimSuffix(strings.ToUpper(text), " UTC"), " ", "T", 1)
 	for _, clock := range []string{"T15:04:05", "T15:04", ""} {

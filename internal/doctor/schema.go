@@ -18,7 +18,8 @@ const missingGrantsSQL = `
 	UNION ALL (
 		SELECT string_agg(privilege, ', ') || ' ON outbox.' || name
 		FROM (VALUES ('messages', 'SELECT UPDATE DELETE'), ('lanes', 'SELECT INSERT UPDATE'), ('epoch', 'SELECT INSERT'),
-		             ('pauses', 'SELECT'), ('schema_migrations', 'SELECT'), ('messages_seq_seq', 'SELECT')) needed (name, privileges)
+		             ('pauses', 'SELECT'), ('actions', 'SELECT'),
+		             ('schema_migrations', 'SELECT'), ('messages_seq_seq', 'SELECT')) needed (name, privileges)
 		JOIN pg_class c ON relname = name AND relnamespace = to_regnamespace('outbox'),
 		     unnest(string_to_array(privileges, ' ')) privilege
 		WHERE NOT has_table_privilege(c.oid, privilege)
