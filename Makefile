@@ -37,7 +37,7 @@ test-faults: servers ## Run the slow fault tests, and more seeds of the simulati
 	$(go_test) ./relay -run TestSimulation -schedules 3000
 
 test-browser: servers ## Test the dashboard in headless Chromium
-	$(go_test) -tags browser ./internal/dashboard
+	$(go_test) -tags browser -run Browser ./internal/dashboard
 
 test-examples: servers ## Send between Python, TypeScript and Java
 	$(MAKE) -C examples test

@@ -13,7 +13,7 @@ import (
 type runSettings struct {
 	Sink        config.Choice  `envconfig:"RELAY_SINK" needed:"true" desc:"Where messages go. It has no default, so that a stray start cannot drain an outbox."`
 	Destination config.Text    `envconfig:"RELAY_DESTINATION" default:"default" expect:"a name" max:"255" desc:"The relay sends the rows whose destination column is exactly this."`
-	HTTPAddr    config.Address `envconfig:"RELAY_HTTP_ADDR" default:"127.0.0.1:9464" desc:"Serves /metrics, /healthz and /readyz. Use :9464 for all interfaces."`
+	HTTPAddr    config.Address `envconfig:"RELAY_HTTP_ADDR" default:"127.0.0.1:9464" desc:"Serves the dashboard, /metrics, /healthz and /readyz. Use :9464 for all interfaces."`
 
 	Format      config.Choice `envconfig:"RELAY_FORMAT" default:"raw" oneof:"raw,cloudevents,cloudevents-json" desc:"Send the payload alone, or a CloudEvent in binary or structured mode."`
 	EventSource config.Text   `envconfig:"RELAY_CLOUDEVENTS_SOURCE" default:"/outbox" expect:"a URI reference" max:"1024" desc:"The source attribute of CloudEvents."`
