@@ -45,3 +45,18 @@ func TestTheDocumentedGrantsAreEnough(t *testing.T) {
 	r.await(nothingParked + ` AND (SELECT count(*) = 3 AND min(claimed_at) > '2001-01-01Z' FROM inbox.claims)`)
 	assert.Zero(t, in.lastOutage.Load(), "some statement failed")
 }
+
+func TestWhatIsAcknowledgedCommitsSynchronously(t *testing.T) {
+	r := newRig(t)
+	for _, call := range []string{`inbox.claim('c', 'm')`, `inbox.park('c', 'no_id')`} {
+		for before, want := range map[string]string{"off": "on", "remote_apply": "remote_apply"} {
+			var got string
+			require.NoError(t, pgx.BeginFunc(r.ctx, r.db, func(tx pgx.Tx) error {
+				_, err := tx.Exec(r.ctx, `SET LOCAL synchronous_commit = `+before+`; SELECT `+call)
+				require.NoError(t, err)
+				return tx.QueryRow(r.ctx, `SHOW synchronous_commit`).Scan(&got)
+			}))
+			assert.Equal(t, want, got, call)
+		}
+	}
+}

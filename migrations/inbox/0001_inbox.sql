@@ -53,6 +53,11 @@ BEGIN
         RAISE EXCEPTION 'inbox: body_sha256 must be 64 hex digits' USING ERRCODE = 'invalid_parameter_value';
     END IF;
 
+    -- The acknowledgement follows the commit, so a crash must not undo that.
+    IF current_setting('synchronous_commit') = 'off' THEN
+        SET LOCAL synchronous_commit = on;
+    END IF;
+
     -- This waits for a rival transaction, and wins only if that rolls back.
     INSERT INTO inbox.claims (consumer, message_id, claimed_at, body_sha256)
     VALUES (consumer, message_id, greatest(now(), message_time), digest)
@@ -100,9 +105,14 @@ BEGIN
     ELSIF NOT pg_try_advisory_xact_lock(1768841839, 1) THEN -- "inbo"
         RETURN 0; -- someone else is at it
     END IF;
+    -- A parked copy can be retried at any age, so its claim stays. OFFSET 0
+    -- keeps this a walk of the oldest claims, and not a join of both tables.
     WITH gone AS (
         DELETE FROM inbox.claims WHERE claimed_at < cutoff AND ctid = ANY (ARRAY(
-            SELECT ctid FROM inbox.claims WHERE claimed_at < cutoff ORDER BY claimed_at LIMIT batch_size))
+            SELECT c.ctid FROM inbox.claims c
+            WHERE c.claimed_at < cutoff AND NOT EXISTS (
+                SELECT FROM inbox.parked p WHERE p.message_id = c.message_id AND p.consumer = c.consumer OFFSET 0)
+            ORDER BY c.claimed_at LIMIT batch_size))
         RETURNING claimed_at
     )
     SELECT count(*), max(claimed_at) INTO deleted, latest FROM gone;
@@ -158,16 +168,28 @@ CREATE FUNCTION inbox.park(
 ) RETURNS void
 LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
+DECLARE
+    digest bytea := sha256(coalesce(body, ''));
 BEGIN
+    IF current_setting('synchronous_commit') = 'off' THEN
+        SET LOCAL synchronous_commit = on;
+    END IF;
     IF btrim(message_id) = '' OR octet_length(message_id) > 1024 THEN
         message_id := NULL;
     END IF;
     DELETE FROM inbox.starts s WHERE s.message_id = message_id AND s.consumer = consumer;
     -- A rival ran it meanwhile, or a commit that seemed to fail did not.
-    IF reason IN ('failed', 'crashed')
-        AND EXISTS (SELECT FROM inbox.claims c WHERE c.message_id = message_id AND c.consumer = consumer)
-    THEN
+    IF reason IN ('failed', 'crashed') AND EXISTS (
+        SELECT FROM inbox.claims c
+        WHERE c.message_id = message_id AND c.consumer = consumer AND coalesce(c.body_sha256, digest) = digest
+    ) THEN
         RETURN;
+    END IF;
+    -- A copy that passed the checks takes the place of one that did not.
+    IF reason = 'waiting' THEN
+        UPDATE inbox.parked p SET reason = reason, error = left(error, 8000), headers = headers, run_after = now()
+        WHERE p.message_id = message_id AND p.consumer = consumer AND sha256(coalesce(p.body, '')) = digest
+          AND p.reason IN ('too_old', 'corrupt') AND p.run_after IS NULL;
     END IF;
     INSERT INTO inbox.parked (consumer, reason, error, attempts, run_after, message_id, claim_id,
                               topic, key, type, content_type, headers, body)
