@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"mime"
+	"regexp"
 	"strings"
 
 	"github.com/outboxrelay/outbox-relay/sinks"
@@ -47,15 +48,18 @@ func (m Message) OpenEvent() (Message, error) {
 	return opened, nil
 }
 
-// binaryAttributes returns nil unless the headers are those of an event.
+var attributeName = regexp.MustCompile(`^[a-zA-Z0-9]+$`)
+
+// binaryAttributes returns nil unless the headers are those of an event. MQTT's
+// binding has no prefix, so only a name's form tells an attribute there.
 func binaryAttributes(headers map[string]string) map[string]string {
-	for _, prefix := range []string{"ce_", "cloudEvents:", "cloudEvents_", "ce-"} {
+	for _, prefix := range []string{"ce_", "cloudEvents:", "cloudEvents_", "ce-", ""} {
 		if _, ok := headers[prefix+"specversion"]; !ok {
 			continue
 		}
 		attributes := map[string]string{}
 		for header, value := range headers {
-			if name, ok := strings.CutPrefix(header, prefix); ok {
+			if name, ok := strings.CutPrefix(header, prefix); ok && attributeName.MatchString(name) {
 				attributes[name] = value
 			}
 		}

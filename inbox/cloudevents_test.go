@@ -12,9 +12,10 @@ func TestOtherProducersEventsAreKnownBySourceAndID(t *testing.T) {
 		ContentType: "application/cloudevents+json; charset=UTF-8",
 		Body:        []byte(`{"specversion":"1.0","id":"7","source":"/shop","type":"paid","retries":3,"subject":null,"data":{"n": 1}}`),
 	}}
-	for _, prefix := range []string{"ce_", "ce-", "cloudEvents:", "cloudEvents_"} {
+	for _, prefix := range []string{"ce_", "ce-", "cloudEvents:", "cloudEvents_", ""} {
 		events = append(events, Message{Body: []byte(`{"n": 1}`), Headers: map[string]string{
 			prefix + "specversion": "1.0", prefix + "id": "7", prefix + "source": "/shop", prefix + "type": "paid", prefix + "retries": "3",
+			"x-tenant": "a",
 		}})
 	}
 	for _, event := range events {
@@ -22,6 +23,7 @@ func TestOtherProducersEventsAreKnownBySourceAndID(t *testing.T) {
 		require.Nil(t, refusal)
 		assert.Equal(t, []string{"/shop 7", "paid", `{"n": 1}`, "3"}, []string{d.ID, d.Type, string(d.Body), d.Headers["ce_retries"]})
 		assert.NotContains(t, d.Headers, "ce_subject")
+		assert.NotContains(t, d.Headers, "ce_x-tenant")
 	}
 }
 

@@ -68,6 +68,11 @@ func (s *eventSink) Publish(ctx context.Context, batch []sinks.Message) []sinks.
 }
 
 func (s *eventSink) event(m sinks.Message) sinks.Message {
+	// Some writers, such as adopted Debezium tables, can give it only as a header.
+	if i := slices.IndexFunc(m.Headers, func(h sinks.Header) bool { return h.Name == "content-type" }); i >= 0 {
+		m.ContentType = cmp.Or(m.ContentType, m.Headers[i].Value)
+		m.Headers = slices.Concat(m.Headers[:i], m.Headers[i+1:])
+	}
 	if mediaType(m.ContentType) == envelopeType {
 		return m // the writer has made the event itself
 	}

@@ -35,7 +35,7 @@ func FuzzTheInboxGetsTheWritersBytesBack(f *testing.F) {
 		if mediaType(contentType) == envelopeType || string([]rune(contentType)) != contentType {
 			t.Skip()
 		}
-		for _, config := range []Config{{Structured: true}, {Prefix: KafkaPrefix}, {Prefix: AMQPPrefix}} {
+		for _, config := range []Config{{Structured: true}, {Prefix: KafkaPrefix}, {Prefix: AMQPPrefix}, {Prefix: MQTTPrefix}} {
 			m, err := convert(config, sinks.Message{ContentType: contentType, Body: append([]byte{}, body...)}).OpenEvent()
 			require.NoError(t, err)
 			require.NoError(t, m.Verify())
@@ -62,6 +62,22 @@ func TestTombstonesAndReadyMadeEventsKeepTheirBodies(t *testing.T) {
 	assert.Nil(t, tombstone.Body)
 	assert.Equal(t, "1", tombstone.Headers["ce_id"])
 	assert.Equal(t, "{}", string(convert(config, sinks.Message{ContentType: envelopeType, Body: []byte("{}")}).Body))
+}
+
+// Kafka sends such a header as the content type, when the row has none.
+func TestAContentTypeInAHeaderDescribesTheData(t *testing.T) {
+	withHeader := func(contentType string) sinks.Message {
+		return sinks.Message{Body: []byte("12"), Headers: []sinks.Header{{Name: "content-type", Value: contentType}}}
+	}
+	config := Config{Structured: true}
+	assert.Contains(t, string(convert(config, withHeader("text/plain")).Body), `"data":"12","datacontenttype":"text/plain"`)
+	assert.NotContains(t, convert(config, withHeader("text/plain")).Headers, "content-type")
+	readyMade := convert(config, withHeader(envelopeType))
+	assert.Equal(t, []string{"12", envelopeType}, []string{string(readyMade.Body), readyMade.ContentType})
+
+	both := withHeader("text/plain")
+	both.ContentType = "application/json"
+	assert.Contains(t, string(convert(config, both).Body), `"datacontenttype":"application/json"`)
 }
 
 func TestTheSourceMustBeAURI(t *testing.T) {
