@@ -108,6 +108,9 @@ func (r *Router) setRouterOption(option, value string) string {
 		r.Headers = []string{value}
 	case "route.tombstone.on.empty.payload":
 		r.TombstoneOnEmpty = strings.EqualFold(value, "true")
+		if !r.TombstoneOnEmpty && !strings.EqualFold(value, "false") {
+			return "it is neither true nor false; write the value in place of any placeholder"
+		}
 	case "route.topic.regex":
 		if value != "(?<routedByValue>.*)" && value != "(.*)" {
 			return "the topic can take only the column's whole value"

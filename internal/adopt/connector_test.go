@@ -34,10 +34,11 @@ func TestConnectorSettingsAreTaken(t *testing.T) {
 
 func TestConnectorSettingsAreRefusedByName(t *testing.T) {
 	for name, value := range map[string]string{
-		"transforms.box.table.expand.json.payload":   "true",
-		"transforms.box.table.field.event.timestamp": "at",
-		"transforms.box.route.topic.regex":           "(?<routedByValue>.*)Event",
-		"transforms.box.tracing.span.context.field":  "span",
+		"transforms.box.table.expand.json.payload":        "true",
+		"transforms.box.table.field.event.timestamp":      "at",
+		"transforms.box.route.tombstone.on.empty.payload": "${env:TOMBSTONES}",
+		"transforms.box.route.topic.regex":                "(?<routedByValue>.*)Event",
+		"transforms.box.tracing.span.context.field":       "span",
 		"key.converter":                             "org.apache.kafka.connect.json.JsonConverter",
 		"value.converter":                           "io.confluent.connect.avro.AvroConverter",
 		"header.converter":                          "JsonConverter",

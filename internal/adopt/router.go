@@ -37,6 +37,8 @@ func unmatched(feature, why string) error {
 // Under the default route.topic.regex, each of these stands for the whole value.
 var routedByValue = regexp.MustCompile(`\$\{routedByValue\}|\$[01]`)
 
+var looseSeparator = regexp.MustCompile(`^[.-]|\.\.|[._-]$`)
+
 // topicParts returns the fixed text around each use of the route column.
 func (r Router) topicParts() ([]string, error) {
 	pattern := strings.TrimSpace(r.Topic)
@@ -45,7 +47,8 @@ func (r Router) topicParts() ([]string, error) {
 		return nil, unmatched(fmt.Sprintf("the topic pattern %q (route.topic.replacement)", pattern),
 			"only ${routedByValue} can be filled in")
 	}
-	if pattern == "" || len(parts) == 1 && strings.Trim(pattern, "._-") != pattern {
+	// What a shell leaves of a pattern in double quotes has a separator with nothing beside it.
+	if pattern == "" || len(parts) == 1 && looseSeparator.MatchString(pattern) {
 		return nil, fmt.Errorf("the topic pattern %q looks cut short; put it in single quotes, or the shell removes ${routedByValue}", pattern)
 	}
 	return parts, nil

@@ -165,7 +165,7 @@ func TestPayloads(t *testing.T) {
 		{"bytes", "Base64-URL-Safe", true, []string{strings.Repeat("-_8A", 20) + "|NULL", "NULL|NULL", "NULL|NULL"}},
 	} {
 		r := usual("e")
-		r.Topic, r.PayloadColumn, r.Bytea, r.TombstoneOnEmpty = "fixed", c.column, c.bytea, c.tombstones
+		r.Topic, r.PayloadColumn, r.Bytea, r.TombstoneOnEmpty = "_fixed", c.column, c.bytea, c.tombstones
 		db.exec(db.script(r))
 		db.exec(`DELETE FROM outbox.messages;
 			INSERT INTO e (words, bytes) VALUES (' a\ ', decode(repeat('fbff00', 20), 'hex')), (E' \t\r\n', ''), (NULL, NULL)`)
@@ -218,6 +218,7 @@ func TestRefusals(t *testing.T) {
 		"one header of each name":                 func(r *Request) { r.Headers = []string{"type", "n:header:type"} },
 		"only ${routedByValue}":                   func(r *Request) { r.Topic = "a.${type}" },
 		"single quotes":                           func(r *Request) { r.Topic = "outbox.event." },
+		`"shop..v1" looks cut short`:              func(r *Request) { r.Topic = "shop..v1" },
 		`the bytea mode "octal"`:                  func(r *Request) { r.Bytea = "octal" },
 		"limit of 255":                            func(r *Request) { r.Destination = strings.Repeat("d", 256) },
 	} {
