@@ -3,7 +3,9 @@
 package faults
 
 import (
+	"errors"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -17,10 +19,14 @@ func TestNothingMarkedSentIsMissingAfterTheBrokerIsKilled(t *testing.T) {
 		// Nothing reads before the kill, so all that was confirmed must come from the broker's disk.
 		relay := r.Start(with(fewAttempts, "RELAY_BATCH_SIZE=100")...)
 		rig.Await(t, "a stream", func() bool { r.KeepBacklog(); return r.Count(`status = 'sent'`) > 2000 })
-		r.Commit(rig.Spread(10_000, "backlog", 150)...)
+		// The broker dies with messages in its sockets that it has never read.
+		r.SuspendMidBatch(relay)
+		require.NoError(t, errors.Join(s.Freeze(), relay.Thaw()))
+		r.Commit(rig.Spread(200, "k", 50)...)
+		time.Sleep(500 * time.Millisecond)
 		require.NoError(t, s.Kill())
-		r.KeepBacklog()
 		relay.AwaitUnready("broker")
+		require.GreaterOrEqual(t, r.Count(`status <> 'sent'`), 200)
 
 		require.NoError(t, s.Start(t.Context()))
 		t.Log(flow(r))

@@ -13,15 +13,15 @@ import (
 
 func TestEveryTestThatTheDocsNameExists(t *testing.T) {
 	root := os.DirFS("../..")
-	find := func(pattern *regexp.Regexp, path string) [][]string {
+	read := func(path string) string {
 		text, err := fs.ReadFile(root, path)
 		require.NoError(t, err)
-		return pattern.FindAllStringSubmatch(string(text), -1)
+		return string(text)
 	}
 	const name = `((?:Test|Fuzz|Benchmark)[A-Z]\w*)`
-	declaration, mention := regexp.MustCompile(`(?m)^func `+name+`\(`), regexp.MustCompile(`\b`+name)
+	declaration, mention := regexp.MustCompile(`(?m)^func `+name+`\(`), regexp.MustCompile("(`?)\\b"+name+"(`†)?")
 
-	declared := map[string]bool{}
+	declared, slow := map[string]bool{}, map[string]bool{}
 	require.NoError(t, fs.WalkDir(root, ".", func(path string, entry fs.DirEntry, err error) error {
 		switch {
 		case err != nil:
@@ -29,8 +29,9 @@ func TestEveryTestThatTheDocsNameExists(t *testing.T) {
 		case entry.IsDir() && (entry.Name() == ".git" || entry.Name() == "node_modules"):
 			return fs.SkipDir
 		case strings.HasSuffix(path, "_test.go"):
-			for _, match := range find(declaration, path) {
-				declared[match[1]] = true
+			source := read(path)
+			for _, match := range declaration.FindAllStringSubmatch(source, -1) {
+				declared[match[1]], slow[match[1]] = true, strings.HasPrefix(source, "//go:build faults")
 			}
 		}
 		return nil
@@ -40,9 +41,12 @@ func TestEveryTestThatTheDocsNameExists(t *testing.T) {
 	require.NoError(t, err)
 	mentions := 0
 	for _, page := range append(pages, "README.md") {
-		for _, match := range find(mention, page) {
+		for _, match := range mention.FindAllStringSubmatch(read(page), -1) {
 			// TestSomething is the name in examples.
-			assert.True(t, declared[match[1]] || match[1] == "TestSomething", "%s names %s, which does not exist", page, match[1])
+			assert.True(t, declared[match[2]] || match[2] == "TestSomething", "%s names %s, which does not exist", page, match[2])
+			if page == "docs/failures.md" && match[1] != "" {
+				assert.Equal(t, slow[match[2]], match[3] != "", "whether %s has a dagger in %s", match[2], page)
+			}
 			mentions++
 		}
 	}

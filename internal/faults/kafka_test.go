@@ -13,7 +13,6 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/internal/e2e/broker"
 	"github.com/outboxrelay/outbox-relay/internal/e2e/rig"
-	"github.com/outboxrelay/outbox-relay/internal/testenv"
 )
 
 func TestAMissingTopicSparesAGoodOneAndResumesEachTimeItIsCreated(t *testing.T) {
@@ -41,7 +40,7 @@ func TestAMissingTopicSparesAGoodOneAndResumesEachTimeItIsCreated(t *testing.T) 
 
 func TestOldRowsOutlastAShortTopicRetention(t *testing.T) {
 	t.Parallel()
-	node := own(t, testenv.StartKafka, "log.retention.check.interval.ms=200", "log.initial.task.delay.ms=0")
+	node := rig.SharedKafka(t)
 	anHour := map[string]string{"retention.ms": "3600000"}
 	r := on(t, broker.NewKafka(node, anHour))
 	r.Commit(rig.Spread(200, "k", 50)...)

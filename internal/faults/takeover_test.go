@@ -173,9 +173,17 @@ func TestPollingCoversForABlackholedListener(t *testing.T) {
 	r := rig.New(t, rig.Kafka)
 	proxy := testenv.NewProxy(t, testenv.SharedPostgres(t).Addr())
 	relay := r.Start("RELAY_LISTEN_DATABASE_URL=" + testenv.Via(r.DatabaseURL, proxy.Addr()))
-	awaitTrue(r, "the relay to sleep", doorbellHeldSQL)
-	proxy.Freeze()
-	flow(r)
+	// Giving the listener up wakes the relay too, so only a row that goes before that shows a poll.
+	rig.Await(t, "a row to go while the relay still trusts its listener", func() bool {
+		proxy.Thaw()
+		relay.AwaitMetric(1, "outbox_relay_listening")
+		awaitTrue(r, "the relay to sleep", doorbellHeldSQL)
+		time.Sleep(300 * time.Millisecond) // for its last look
+		proxy.Freeze()
+		r.Commit(rig.Row{Key: "k0"})
+		r.AwaitRows(0, `status <> 'sent'`)
+		return relay.Metric("outbox_relay_listening") == 1
+	})
 	relay.AwaitMetric(0, "outbox_relay_listening")
 	flow(r)
 	relay.AwaitReady()

@@ -36,7 +36,10 @@ var (
 		// The default of RabbitMQ 4; 3.10 would take more.
 		return testenv.StartRabbitMQ(context.Background(), "max_message_size = "+strconv.Itoa(16*MiB))
 	})
-	startKafka = sync.OnceValues(func() (*testenv.Kafka, error) { return testenv.StartKafka(context.Background()) })
+	startKafka = sync.OnceValues(func() (*testenv.Kafka, error) {
+		// Retention runs often, so that a test can wait for it.
+		return testenv.StartKafka(context.Background(), "log.retention.check.interval.ms=2000", "log.initial.task.delay.ms=0")
+	})
 )
 
 // Main runs a package's tests with one shared server of each kind, and exits.
