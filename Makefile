@@ -33,7 +33,7 @@ test: servers ## Run the tests on real servers, with the race detector
 	$(go_test) -race $(PKG)
 
 test-faults: servers ## Run the slow fault tests, and more seeds of the simulation
-	$(go_test) -tags faults ./internal/faults ./inbox/e2e
+	$(go_test) -tags faults ./internal/faults ./inbox/e2e ./sinks/mqtt ./sinks/sqs ./sinks/servicebus
 	$(go_test) ./relay -run TestSimulation -schedules 3000
 
 test-browser: servers ## Test the dashboard in headless Chromium

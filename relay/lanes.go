@@ -13,8 +13,8 @@ type lanes struct {
 	// slow lanes had rows left when their last pass ran out of time, as with a
 	// hot key. They are claimed apart, so that the others do not wait for them.
 	slow uint32
-	// alone lanes may have a row that someone else has locked. Each is claimed
-	// by itself, so that only the one with that row has to wait.
+	// alone lanes may have a row that someone else has locked, or that takes too
+	// long to read. Each is claimed by itself, so that only that one has to wait.
 	alone uint32
 	// retried lanes had retries in their last pass, which can fill a batch's
 	// bytes. Their next pass is for pending rows, if there are any.

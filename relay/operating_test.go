@@ -3,6 +3,7 @@ package relay
 import (
 	"context"
 	"errors"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -138,4 +139,53 @@ func TestOnlyOneRowLargerThanABatchIsInMemory(t *testing.T) {
 	r.start(Config{BatchBytes: 1024})
 	r.awaitArrivals(60)
 	assert.Len(t, strings.Join(r.sink.bodies(), ""), 30*2000+60)
+}
+
+func TestAReplayIsPublishedAfterAFailedMark(t *testing.T) {
+	r := newRig(t)
+	r.exec(`
+		CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE ''disk full''; END';
+		CREATE TRIGGER fail BEFORE UPDATE ON outbox.messages FOR EACH ROW WHEN (NEW.replays = 0 AND NEW.last_error IS NULL) EXECUTE FUNCTION fail()`)
+	r.insert("t", "k", "one")
+	r.awaitUnready(r.start(Config{}), "disk full")
+	r.exec(`UPDATE outbox.messages SET status = 'sent', sent_at = now(), last_error = 'as another relay would'`)
+	r.exec(`UPDATE outbox.messages SET status = 'pending', sent_at = NULL, replays = 1`)
+	r.awaitRows(1, `status = 'sent'`)
+	assert.Equal(t, 2, r.sink.count())
+}
+
+func TestAtMostOnceLeavesOnlyALockedRowsLaneWaiting(t *testing.T) {
+	r := newRig(t)
+	r.exec(`INSERT INTO outbox.messages (destination, topic, key) SELECT 'telemetry', 't', n::text FROM generate_series(1, 200) n`)
+	r.begin(`SELECT FROM outbox.messages WHERE key = '1' FOR UPDATE`)
+	r.start(Config{Destination: "telemetry", AtMostOnce: true})
+	r.awaitRows(0, `status <> 'sent' AND lane <> (SELECT lane FROM outbox.messages WHERE key = '1')`)
+}
+
+func TestRowsRetriedByAnOperatorLeaveLiveRowsTheirTurn(t *testing.T) {
+	r := newRig(t)
+	r.exec(`INSERT INTO outbox.messages (topic, key, payload, status) SELECT 't', 'k', 'retried', 'retrying' FROM generate_series(1, 50)`)
+	r.exec(`INSERT INTO outbox.messages (topic, key, payload)
+		SELECT 't', n::text, 'live' FROM generate_series(1, 1000) n WHERE hashtext(n::text) & 31 = hashtext('k') & 31 LIMIT 1`)
+	r.start(Config{BatchSize: 1})
+	r.awaitArrivals(51)
+	assert.Contains(t, r.sink.bodies()[:3], "live")
+}
+
+// slowLane is a database that cannot read lane 0 within a claim's time.
+type slowLane struct{ database }
+
+func (s slowLane) Claim(ctx context.Context, r store.Request) (*store.Claim, error) {
+	if slices.ContainsFunc(r.Floors, func(f store.Floor) bool { return f.Lane == 0 }) {
+		<-ctx.Done()
+	}
+	return s.database.Claim(ctx, r)
+}
+
+func TestALaneThatCannotBeReadInTimeStopsNoOther(t *testing.T) {
+	r := newRig(t)
+	r.exec(`INSERT INTO outbox.messages (topic) SELECT 't' FROM generate_series(1, 64)`)
+	r.wrap = func(db database) database { return slowLane{db} }
+	r.start(Config{ClaimTimeout: time.Second})
+	r.awaitRows(62, `status = 'sent'`)
 }

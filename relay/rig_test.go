@@ -122,6 +122,7 @@ type rig struct {
 	url  string
 	db   *pgxpool.Pool
 	sink *memorySink
+	wrap func(database) database // optional
 }
 
 func newRig(t *testing.T) *rig {
@@ -165,6 +166,9 @@ func (r *rig) start(config Config) running {
 	config.Logger = slog.New(slog.NewTextHandler(r.t.Output(), nil))
 	relay, err := New(config)
 	require.NoError(r.t, err)
+	if r.wrap != nil {
+		relay.store = r.wrap(relay.store)
+	}
 	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan error)
 	go func() { done <- relay.Run(ctx) }()

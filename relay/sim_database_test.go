@@ -172,6 +172,7 @@ func (w *world) read(claim *store.Claim, r store.Request, floor store.Floor) {
 		case row.Lane != floor.Lane:
 		case row.status == "retrying" && !row.due.After(time.Now()) && !has(r.NoRetries, row.Lane):
 			retries = append(retries, row.Row)
+			retries[len(retries)-1].IsRetry = true
 		case row.status == "pending" && row.Seq >= floor.Seq:
 			pending = append(pending, row.Row)
 		}

@@ -21,6 +21,7 @@ type Row struct {
 	RawHeaders []byte    // the writer's JSON
 	DueAt      time.Time // zero unless it was scheduled
 	Expired    bool
+	IsRetry    bool
 	Attempts   int
 	Pushbacks  int
 	Replays    int

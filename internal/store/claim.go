@@ -70,7 +70,7 @@ const lockSQL = `
 	) locked`
 
 const rowColumns = `id, seq, lane, topic, exchange, key, payload, payload_binary, type, content_type, headers,
-	created_at, deliver_at, expires_at, attempts, pushbacks, replays, size`
+	created_at, deliver_at, expires_at, attempts, pushbacks, replays, size, status = 'retrying' AS is_retry`
 
 // This is a later statement than the lock, so it sees all that the lanes' last
 // holder did. Retries take half of a lane's rows at most. The byte limit cuts
@@ -80,7 +80,7 @@ const readSQL = `
 	SELECT id, seq, lane, topic, coalesce(exchange, ''), key, size > $8::bigint,
 	       CASE WHEN size <= $8::bigint THEN coalesce(payload_binary, convert_to(payload, 'UTF8')) END,
 	       coalesce(type, ''), coalesce(content_type, ''), headers::text, created_at, deliver_at,
-	       coalesce(expires_at <= statement_timestamp(), false), attempts, pushbacks, replays, coalesce(followed, false)
+	       coalesce(expires_at <= statement_timestamp(), false), attempts, pushbacks, replays, is_retry, coalesce(followed, false)
 	FROM (
 		SELECT m.*, sum(m.size) OVER run AS bytes, row_number() OVER run AS n, lead(true) OVER run AS followed
 		FROM unnest($2::smallint[], $3::bigint[]) c (lane, floor), LATERAL (
@@ -159,7 +159,7 @@ func (c *Claim) read(q *pgx.QueuedQuery, perLane int) {
 	)
 	eachRow(q, []any{
 		&row.ID, &row.Seq, &row.Lane, &row.Topic, &row.Exchange, &key, &c.TooLarge, &row.Body, &row.Type, &row.ContentType,
-		&row.RawHeaders, &createdAt, &dueAt, &row.Expired, &row.Attempts, &row.Pushbacks, &row.Replays, &followed,
+		&row.RawHeaders, &createdAt, &dueAt, &row.Expired, &row.Attempts, &row.Pushbacks, &row.Replays, &row.IsRetry, &followed,
 	}, func() {
 		if c.TooLarge {
 			return
