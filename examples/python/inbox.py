@@ -129,7 +129,10 @@ class Inbox:
                 if state == "waiting":
                     raise psycopg.Rollback(block)
                 if state == "new":
-                    self._handler(tx, m, idempotency_key(self._consumer, m.id or ""))
+                    try:
+                        self._handler(tx, m, idempotency_key(self._consumer, m.id or ""))
+                    except psycopg.Rollback as rollback:  # the block would swallow it, as if the work were done
+                        raise RuntimeError("the handler rolled back") from rollback
                 # Always run: it fails if the handler swallowed an SQL error, where COMMIT would quietly roll back.
                 tx.execute("DELETE FROM inbox.parked WHERE id = %s::bigint", [parked_id])
         except Exception as error:

@@ -89,8 +89,12 @@ func (in *Inbox) Process(ctx context.Context, m inbox.Message) error {
 	if c.message.ID = id; id == m.ID {
 		c.digest = fmt.Sprintf("%x", sha256.Sum256(m.Body))
 	}
+	damage := cmp.Or(m.Verify(), eventErr)
+	if damage != nil {
+		c.digest = "" // or a retry of it would make its sound copy a conflict
+	}
 	sent, timeErr := m.Time()
-	if err := errors.Join(cmp.Or(m.Verify(), eventErr), timeErr); err != nil {
+	if err := errors.Join(damage, timeErr); err != nil {
 		return in.park(ctx, c, &refusal{reasonCorrupt, err}, 0)
 	}
 	if _, replay := m.Headers[sinks.HeaderReplay]; !replay || !in.config.AllowOldReplays {

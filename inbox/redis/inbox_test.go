@@ -111,6 +111,15 @@ func TestBadInputOnACluster(t *testing.T) {
 	assert.Empty(t, lenient.parked())
 }
 
+func TestACorruptMessageAndItsSoundCopyHaveOneEffect(t *testing.T) {
+	c := newConsumer(t, shared(t), redis.Config{}, nil)
+	c.process(inbox.Message{ID: "a", Headers: map[string]string{sinks.HeaderSHA256: "00"}})
+	require.NoError(t, c.Retry(patient(t), c.parked()["corrupt"].ID))
+	c.process(message("a", "sound"))
+	assert.EqualValues(t, 1, c.runs.Load())
+	assert.Empty(t, c.parked())
+}
+
 func TestDiscardStopsLaterCopiesButNotASoundOne(t *testing.T) {
 	client := shared(t)
 	broken := newConsumer(t, client, redis.Config{}, func(context.Context, inbox.Message) error { return inbox.ErrPermanent })

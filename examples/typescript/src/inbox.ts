@@ -121,9 +121,13 @@ export class Inbox {
       await tx.query(BEGIN);
       const claim = [this.consumer, usableId(m), bodyHash(m.body), written, parkedId ? null : m.key];
       state = (await tx.query<{ state: string }>(CLAIM, claim)).rows[0].state;
-      if (state === "new") await this.handler(tx, m, idempotencyKey(this.consumer, m.id ?? ""));
-      // Always run: it fails if the handler swallowed an SQL error, where COMMIT would quietly roll back.
-      await tx.query("DELETE FROM inbox.parked WHERE id = $1::bigint", [parkedId]);
+      if (state === "new") {
+        await tx.query("SAVEPOINT inbox_handler");
+        await this.handler(tx, m, idempotencyKey(this.consumer, m.id ?? ""));
+        // This fails if the handler rolled back or swallowed an SQL error, where COMMIT would not.
+        await tx.query("RELEASE inbox_handler");
+      }
+      if (parkedId) await tx.query("DELETE FROM inbox.parked WHERE id = $1::bigint", [parkedId]);
       await tx.query(state === "waiting" ? "ROLLBACK" : "COMMIT");
       ended = true;
       return state === "waiting" ? { reason: "waiting", error: "an earlier message of its key is parked" } : undefined;

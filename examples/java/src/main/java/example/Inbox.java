@@ -123,10 +123,14 @@ public final class Inbox {
             byte[] orderKey = parkedId == null ? m.key() : null;
             state = Sql.run(tx, CLAIM, consumer, m.usableId(), m.digest(), written, consumer, orderKey);
             if (state.equals("new")) {
+                Sql.run(tx, "SAVEPOINT inbox_handler");
                 handler.handle(tx, m, Hashes.idempotencyKey(consumer, m.id()));
+                // This fails if the handler rolled back or swallowed an SQL error, where COMMIT would not.
+                Sql.run(tx, "RELEASE inbox_handler");
             }
-            // Always run: it fails if the handler swallowed an SQL error, where COMMIT would quietly roll back.
-            Sql.run(tx, "DELETE FROM inbox.parked WHERE id = ?::bigint", parkedId);
+            if (parkedId != null) {
+                Sql.run(tx, "DELETE FROM inbox.parked WHERE id = ?::bigint", parkedId);
+            }
             if (state.equals("waiting")) {
                 tx.rollback();
             } else {
