@@ -81,6 +81,9 @@ func (r *repair) run(cmd *cobra.Command, args []string) (err error) {
 	r.filter.IDs = strings.Fields(strings.ReplaceAll(strings.Join(args, " "), ",", " "))
 	byID := len(r.filter.IDs) > 0
 	switch {
+	// Without its id, the command would take all that its flags match.
+	case !byID && len(args) > 0:
+		return errors.New("the id is empty: give it a value, or leave it out")
 	case !byID && !hasFilter(cmd):
 		return fmt.Errorf("give message ids or a filter; see `relay %s --help`", r.verb)
 	case r.verb == admin.Discard && (byID || r.yes) && strings.TrimSpace(r.by.Reason) == "":
@@ -114,7 +117,8 @@ func (r *repair) run(cmd *cobra.Command, args []string) (err error) {
 		case outcome.Applied:
 			outcome.Result, failure = r.apply(cmd, a, plan)
 		case plan.Total > 0:
-			failure = exitWith(exitNeedsYes, fmt.Errorf("nothing has changed yet; add --yes to %s them", r.verb))
+			failure = exitWith(exitNeedsYes, fmt.Errorf("nothing has changed yet; add --yes to %s them\n"+
+				"It selects anew: to keep to this range of time, also add %s", r.verb, sameTimes(r.filter, plan)))
 		}
 		if failure == nil && len(plan.Refused) > 0 {
 			failure = exitWith(exitNotFound, nil)
@@ -136,18 +140,23 @@ func (r *repair) apply(cmd *cobra.Command, a *admin.Admin, plan *admin.Plan) (ad
 		err = errors.New("interrupted")
 	}
 	if left := plan.Total - result.Changed - result.Skipped; err != nil && left > 0 && left < plan.Total {
-		again := "run the command again"
-		if r.verb == admin.Replay {
-			// Those that were sent again now have a later time.
-			until := plan.At
-			if !r.filter.Until.IsZero() && r.filter.Until.Before(until) {
-				until = r.filter.Until
-			}
-			again += " with --until " + until.UTC().Format(time.RFC3339Nano)
-		}
-		err = fmt.Errorf("%w\nFor the other %s, %s", err, humanize.Comma(left), again)
+		err = fmt.Errorf("%w\nFor the other %s, run the command again with %s", err, humanize.Comma(left), sameTimes(r.filter, plan))
 	}
 	return result, err
+}
+
+// sameTimes gives the flags that hold a later command to a plan's range of time.
+// Without them a --since of 2h would move on, and new messages would match, as
+// would those that a replay has sent already.
+func sameTimes(f admin.Filter, plan *admin.Plan) (flags string) {
+	if !f.Since.IsZero() {
+		flags = "--since " + f.Since.UTC().Format(time.RFC3339Nano) + " "
+	}
+	until := plan.At
+	if !f.Until.IsZero() && f.Until.Before(until) {
+		until = f.Until
+	}
+	return flags + "--until " + until.UTC().Format(time.RFC3339Nano)
 }
 
 func (r *repair) printPlan(w io.Writer, plan *admin.Plan, byID bool) error {
