@@ -14,6 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/outboxrelay/outbox-relay/internal/config"
+	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
 func newRegistry() *prometheus.Registry {
@@ -43,7 +44,8 @@ func routes(metrics prometheus.Gatherer, live, ready func() error, dashboard htt
 func probe(check func() error) http.HandlerFunc {
 	return func(w http.ResponseWriter, _ *http.Request) {
 		if err := check(); err != nil {
-			http.Error(w, err.Error(), http.StatusServiceUnavailable)
+			// A broker may quote a topic, and people read this with curl.
+			http.Error(w, term.Block(err.Error()), http.StatusServiceUnavailable)
 			return
 		}
 		_, _ = fmt.Fprintln(w, "ok")

@@ -111,7 +111,7 @@ func printStatus(w io.Writer, overview *admin.Overview) error {
 		} else if s.Counts["pending"].N > 0 {
 			drain = seconds(*s.DrainSeconds)
 		}
-		flow.Row(term.Word(s.Destination), stateOf(s), s.Relays, s.Backlog, oldest,
+		flow.Row(term.Word(s.Destination), stateOf(s, overview.At), s.Relays, s.Backlog, oldest,
 			rateText(s.InPerSecond, s.RatesEstimated), rateText(s.OutPerSecond, s.RatesEstimated), drain, s.BlockedKeys)
 		inexact = inexact || s.RatesEstimated || s.BlockedKeys.Capped
 	}
@@ -138,13 +138,28 @@ func printStatus(w io.Writer, overview *admin.Overview) error {
 		for _, p := range s.Problems {
 			fmt.Fprintf(&out, "\n! %s: %s\n  Next: %s\n", term.Word(s.Destination), term.Line(p.Text), term.Line(p.Next))
 		}
+		if isWaiting(s, overview.At) {
+			fmt.Fprintf(&out, "\n? %s: messages are pending, and nothing was sent in the last %s\n"+
+				"  Next: if this lasts, the relay's /readyz names the cause; `relay doctor` tests the broker\n", term.Word(s.Destination), quietAfter)
+		}
 	}
 	_, err := out.WriteTo(w)
 	return err
 }
 
-func stateOf(s admin.Status) string {
-	if len(s.Problems) == 0 {
+// quietAfter is too soon to call a destination stalled, and too late to call it ok.
+const quietAfter = 5 * time.Second
+
+func isWaiting(s admin.Status, now time.Time) bool {
+	return len(s.Problems) == 0 && s.Counts["pending"].N > 0 &&
+		s.OldestSeconds >= quietAfter.Seconds() && now.Sub(s.LastSentAt) >= quietAfter
+}
+
+func stateOf(s admin.Status, now time.Time) string {
+	switch {
+	case isWaiting(s, now):
+		return "waiting"
+	case len(s.Problems) == 0:
 		return "ok"
 	}
 	return map[string]string{

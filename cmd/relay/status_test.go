@@ -5,9 +5,12 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
+	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
 )
 
@@ -23,4 +26,18 @@ func TestWatchOutlastsADatabaseFailure(t *testing.T) {
 	for line := range strings.Lines(watch.signal(os.Interrupt).exits(0).stdout.String()) {
 		assert.True(t, json.Valid([]byte(line)), line)
 	}
+}
+
+func TestAnOutageIsNotOkInItsFirstMinute(t *testing.T) {
+	now := time.Now()
+	show := func(oldestSeconds float64, lastSent time.Duration) string {
+		var out strings.Builder
+		require.NoError(t, printStatus(&out, &admin.Overview{At: now, Destinations: []admin.Status{{
+			Destination: "default", Counts: map[string]admin.Count{"pending": {N: 2}}, OldestSeconds: oldestSeconds, LastSentAt: now.Add(-lastSent),
+		}}}))
+		return out.String()
+	}
+	assert.Regexp(t, `(?s)default +waiting .*/readyz names the cause`, show(8, 9*time.Second))
+	assert.Regexp(t, `default +ok `, show(8, time.Second), "a drain")
+	assert.Regexp(t, `default +ok `, show(0.1, time.Hour), "the first message after a rest")
 }
