@@ -61,7 +61,10 @@ func TestDashboardOfARunningRelay(t *testing.T) {
 		return string(body)
 	}
 	post("/signin", url.Values{"name": {"on-call"}, "token": {token}})
-	assert.Contains(t, post("/retry?id="+id, url.Values{"total": {"1"}, "until": {time.Now().Format(time.RFC3339)}}), "by on-call")
+	form := url.Values{"until": {time.Now().Format(time.RFC3339)}}
+	preview := post("/retry?id="+id, form) // it has seen nothing yet, so it is asked
+	form.Set("seen", regexp.MustCompile(`name="seen" value="(\w+)"`).FindStringSubmatch(preview)[1])
+	assert.Contains(t, post("/retry?id="+id, form), "by on-call")
 	eventually(t, `"second"`, p.stdout.String)
 	assert.Regexp(t, `(?s)"first".*"second"`, p.stdout.String())
 	assert.NotContains(t, p.stderr.String(), token)

@@ -3,7 +3,10 @@ package admin
 import (
 	"cmp"
 	"context"
+	"crypto/sha256"
+	"encoding/hex"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -34,6 +37,17 @@ type Plan struct {
 	filter  Filter
 	targets map[string][]target // by destination, in seq order
 	groups  grouping
+}
+
+// Fingerprint is the same for two plans only if they have the same messages.
+func (p *Plan) Fingerprint() string {
+	hash := sha256.New()
+	for _, destination := range slices.Sorted(maps.Keys(p.targets)) {
+		for _, t := range p.targets[destination] {
+			_, _ = fmt.Fprintln(hash, t.id, t.seq)
+		}
+	}
+	return hex.EncodeToString(hash.Sum(nil))
 }
 
 // AgeGroup counts messages by the age of their Time.

@@ -23,7 +23,9 @@ func TestOnlyTotalsWithoutTheToken(t *testing.T) {
 	require.NoError(t, err)
 	r.unready.Store(new("private-cause"))
 	paths := []string{"dead", "blocked", "messages", "search?q=" + id, "message?id=" + id, "retry?status=dead", "discard?id=" + id}
-	form := url.Values{"until": {"2999-01-01T00:00:00Z"}, "total": {"1"}, "note": {"why"}}
+	plan, err := r.config.Admin.Preview(t.Context(), admin.Discard, admin.Filter{})
+	require.NoError(t, err)
+	form := url.Values{"until": {"2999-01-01T00:00:00Z"}, "seen": {plan.Fingerprint()}, "note": {"why"}}
 
 	refused := func(want string) {
 		t.Helper()

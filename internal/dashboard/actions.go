@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"strconv"
 	"strings"
 	"time"
 
@@ -48,7 +47,7 @@ func (d *Dashboard) preview(verb admin.Verb) pageFunc {
 }
 
 // apply plans again, as another relay may have served the preview. It leaves
-// out what was written since, and asks anew if the count is not the one shown.
+// out what was written since, and asks anew unless the messages are those shown.
 func (d *Dashboard) apply(verb admin.Verb) pageFunc {
 	return func(r *request) (view, error) {
 		until, err := time.Parse(time.RFC3339Nano, r.PostFormValue("until"))
@@ -68,7 +67,7 @@ func (d *Dashboard) apply(verb admin.Verb) pageFunc {
 		if err != nil {
 			return view{}, err
 		}
-		if plan.Total == 0 || strconv.FormatInt(plan.Total, 10) != r.PostFormValue("total") {
+		if plan.Total == 0 || plan.Fingerprint() != r.PostFormValue("seen") {
 			return confirmView(r, plan, until, http.StatusConflict, "The messages have changed since the preview, so nothing was done."), nil
 		}
 		return d.carryOut(r, plan, until), nil

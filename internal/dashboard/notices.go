@@ -26,7 +26,7 @@ func (d *Dashboard) notices(s *admin.Status, statusErr error) []notice {
 	}
 	if statusErr != nil && isOn(d.config.Metrics.DatabaseUp) {
 		n := notice{Tone: "warn", Title: "The figures cannot be read.", Detail: statusErr.Error(),
-			Advice: "The relay's role needs a reader's grants, as in docs/schema.md. `relay doctor` checks the database."}
+			Advice: "`relay doctor` checks the database and the role's grants."}
 		if errors.Is(statusErr, errNoStatusYet) {
 			n = notice{Tone: "warn", Title: "Waiting for PostgreSQL.", Advice: "The figures appear when it answers."}
 		}

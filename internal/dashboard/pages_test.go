@@ -65,6 +65,30 @@ func TestBulkActionsChangeWhatWasPreviewed(t *testing.T) {
 		r.value(`SELECT string_agg(concat_ws(' ', action, messages, reason), ', ' ORDER BY id) FROM outbox.actions`))
 }
 
+func TestAnEqualCountOfOtherMessagesIsNotDiscarded(t *testing.T) {
+	r := newRig(t).signedIn()
+	r.add("dead", "a", "no route")
+	r.add("retrying", "b", "no route")
+	preview := r.get("discard?status=dead")
+	r.exec(`UPDATE outbox.messages SET status = CASE key WHEN 'a' THEN 'sent' ELSE 'dead' END`)
+	assert.Equal(t, http.StatusConflict, r.confirm(preview, "obsolete").status)
+	assert.Equal(t, "sent dead", r.statuses())
+}
+
+func TestTheRelaysOwnGrantsShowEveryPageAndChangeNothing(t *testing.T) {
+	r := newRig(t).signedIn()
+	r.exec(`DROP OWNED BY ` + r.role)
+	r.grant("relay")
+	id := r.add("dead", "a", "no route")
+	r.add("held", "a", "")
+	r.overviewSays("1 message is dead")
+	for _, path := range []string{"dead", "blocked", "messages", "search?q=a", "message?id=" + id} {
+		assert.Equal(t, http.StatusOK, r.get(path).status, path)
+	}
+	assert.Contains(t, r.confirm(r.get("discard?id="+id), "obsolete").text(), "docs/schema.md lists the grants")
+	assert.Equal(t, "dead held", r.statuses())
+}
+
 func TestAnExpiredMessageIsNotOfferedForRetry(t *testing.T) {
 	r := newRig(t).signedIn()
 	id := r.add("dead", "a", "no route")

@@ -2,6 +2,7 @@ package dashboard
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"html"
 	"io"
@@ -10,6 +11,7 @@ import (
 	"net/http/cookiejar"
 	"net/http/httptest"
 	"net/url"
+	"os"
 	"regexp"
 	"strings"
 	"sync/atomic"
@@ -42,6 +44,7 @@ type rig struct {
 	t      *testing.T
 	db     *pgxpool.Pool // the test's own
 	pool   *pgxpool.Pool // the dashboard's
+	role   string        // the dashboard's, with only the documented grants
 	proxy  *testenv.Proxy
 	server *httptest.Server
 	client *http.Client
@@ -54,14 +57,19 @@ type rig struct {
 func newRig(t *testing.T) *rig {
 	postgres := testenv.SharedPostgres(t)
 	address := postgres.NewOutbox(t)
-	r := &rig{t: t, proxy: testenv.NewProxy(t, postgres.Addr())}
+	r := &rig{t: t, proxy: testenv.NewProxy(t, postgres.Addr()), role: "r" + strings.ToLower(rand.Text())}
 	open := func(address string) *pgxpool.Pool {
 		pool, err := pgxpool.New(context.Background(), address+"&pool_max_conns=2")
 		require.NoError(t, err)
 		t.Cleanup(pool.Close)
 		return pool
 	}
-	r.db, r.pool = open(address), open(strings.Replace(address, postgres.Addr(), r.proxy.Addr(), 1))
+	r.db = open(address)
+	r.exec(`CREATE ROLE ` + r.role + ` LOGIN`)
+	r.grant("relay")
+	r.grant("operator")
+	_, database, _ := strings.Cut(address, postgres.Addr())
+	r.pool = open("postgres://" + r.role + "@" + r.proxy.Addr() + database)
 	r.exec(`INSERT INTO outbox.lanes (destination, lane) SELECT 'default', generate_series(0, 31)`)
 	r.token.Store(new(testToken))
 
@@ -89,6 +97,15 @@ func newRig(t *testing.T) *rig {
 	require.NoError(t, err)
 	r.client = &http.Client{Jar: jar, Timeout: 2 * time.Minute}
 	return r
+}
+
+// grant gives the dashboard's role what docs/schema.md lists for a kind of role.
+func (r *rig) grant(kind string) {
+	page, err := os.ReadFile("../../docs/schema.md")
+	require.NoError(r.t, err)
+	for _, match := range regexp.MustCompile(`(?m)^(GRANT [^;]* TO )outbox_`+kind+`;`).FindAllStringSubmatch(string(page), -1) {
+		r.exec(match[1] + r.role)
+	}
 }
 
 func (r *rig) exec(sql string, args ...any) {
@@ -178,7 +195,7 @@ func (r *rig) confirm(preview page, note string, headers ...string) page {
 	r.t.Helper()
 	return r.send(http.MethodPost, preview.find(r.t, `confirm" method="post" action="([^"]*)"`), url.Values{
 		"until": {preview.find(r.t, `name="until" value="([^"]*)"`)},
-		"total": {preview.find(r.t, `name="total" value="([^"]*)"`)},
+		"seen":  {preview.find(r.t, `name="seen" value="([^"]*)"`)},
 		"note":  {note},
 	}, headers...)
 }
