@@ -108,8 +108,9 @@ type Header struct {
 
 // Names of the relay's own headers.
 const (
-	HeaderID        = "id"         // where the broker has no message id
-	HeaderKey       = "outbox-key" // where the broker has no record key
+	HeaderID        = "id"           // where the broker has no message id
+	HeaderKey       = "outbox-key"   // where the broker has no record key
+	HeaderTopic     = "outbox-topic" // where all topics share one queue
 	HeaderSeq       = "outbox-seq"
 	HeaderCreatedAt = "outbox-created-at"
 	HeaderDueAt     = "outbox-due-at"

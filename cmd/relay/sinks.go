@@ -20,6 +20,9 @@ var sinkKinds = []struct {
 	{"rabbitmq", cloudevents.AMQPPrefix, func() sinkSettings { return &rabbitMQSettings{} }},
 	{"kafka", cloudevents.KafkaPrefix, func() sinkSettings { return &kafkaSettings{} }},
 	{"stdout", cloudevents.KafkaPrefix, func() sinkSettings { return &stdoutSettings{} }},
+	{"mqtt", cloudevents.MQTTPrefix, func() sinkSettings { return &mqttSettings{} }},
+	{"sqs", cloudevents.KafkaPrefix, func() sinkSettings { return &sqsSettings{} }},
+	{"servicebus", cloudevents.AMQPPrefix, func() sinkSettings { return &serviceBusSettings{} }},
 }
 
 // sinkSettings is a group of variables for config.Load.

@@ -40,6 +40,9 @@ func Install(ctx context.Context, name string) error {
 	limited, cancel := context.WithTimeout(ctx, installPatience)
 	defer cancel()
 	err := installPrograms(limited, programs...)
+	if name == "moto" && err == nil {
+		return downloadMoto(limited)
+	}
 	if name != "kafka" {
 		return err
 	}

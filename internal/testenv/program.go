@@ -49,6 +49,8 @@ var needs = map[string][]program{
 	"pgbouncer": {pgrepProgram, pgbouncerProgram},
 	"rabbitmq":  {pgrepProgram, epmdProgram, rabbitmqProgram},
 	"kafka":     {pgrepProgram, javaProgram},
+	"mosquitto": {pgrepProgram, mosquittoProgram},
+	"moto":      {pgrepProgram, pythonProgram},
 	"redis":     {pgrepProgram, redisProgram},
 }
 

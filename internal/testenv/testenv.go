@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -82,7 +83,8 @@ const Module = "github.com/outboxrelay/outbox-relay"
 func Build(ctx context.Context, packages ...string) (*Workspace, error) {
 	ctx, cancel := context.WithTimeout(ctx, installPatience)
 	defer cancel()
-	here, err := os.Getwd()
+	// A nested module has other versions of the dependencies, or lacks them.
+	root, err := exec.CommandContext(ctx, "go", "list", "-m", "-f", "{{.Dir}}", Module).Output()
 	if err != nil {
 		return nil, err
 	}
@@ -90,7 +92,7 @@ func Build(ctx context.Context, packages ...string) (*Workspace, error) {
 	if err != nil {
 		return nil, err
 	}
-	args := []string{"-C", here, "build", "-buildvcs=false", "-o", w.Dir()}
+	args := []string{"-C", strings.TrimSpace(string(root)), "build", "-buildvcs=false", "-o", w.Dir()}
 	for _, pkg := range packages {
 		args = append(args, Module+"/"+pkg)
 	}

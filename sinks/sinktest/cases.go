@@ -42,6 +42,9 @@ func testMetadata(s *session) {
 		{Name: "empty", Value: ""},
 		{Name: sinks.HeaderSeq, Value: "9007199254740993"},
 	}
+	if s.harness.SingleLineHeaders {
+		batch[0].Headers[1].Value = `naïve "注文"`
+	}
 	batch[1].Key = ""
 	batch[2].Key, batch[2].HasKey = "", false
 	batch[3].Key, batch[3].HasKey, batch[3].Headers = "", false, nil

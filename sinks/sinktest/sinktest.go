@@ -19,6 +19,9 @@ type Harness struct {
 	// one. Without it, a tombstone must arrive as no bytes.
 	Tombstones bool
 
+	// SingleLineHeaders says that the broker's headers cannot hold a line break.
+	SingleLineHeaders bool
+
 	// Refuses says that New fills in Fixture.RefusedTopic.
 	Refuses bool
 

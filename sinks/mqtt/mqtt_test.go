@@ -1,0 +1,225 @@
+package mqtt
+
+import (
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/eclipse/paho.golang/packets"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/outboxrelay/outbox-relay/internal/testenv"
+	"github.com/outboxrelay/outbox-relay/sinks"
+	"github.com/outboxrelay/outbox-relay/sinks/sinktest"
+)
+
+func writeFile(t *testing.T, content string) string {
+	path := filepath.Join(t.TempDir(), "file")
+	require.NoError(t, os.WriteFile(path, []byte(content), 0o600))
+	return path
+}
+
+func TestConformance(t *testing.T) {
+	server := startBroker(t, "max_packet_size 200000", "acl_file "+writeFile(t, "topic readwrite orders/#\n"))
+	t.Cleanup(func() {
+		if log := server.Log(); t.Failed() {
+			t.Log(log[max(0, len(log)-2000):])
+		}
+	})
+	for _, qos := range []int{1, 2} {
+		t.Run(fmt.Sprint("QoS ", qos), func(t *testing.T) {
+			t.Parallel()
+			sinktest.Run(t, sinktest.Harness{
+				SingleLineHeaders: true, Refuses: true, Networked: true,
+				New: func(t *testing.T) sinktest.Fixture {
+					sub, link := subscribe(t, server.Addr()), testenv.NewProxy(t, server.Addr())
+					return sinktest.Fixture{
+						Sink:  open(t, Config{URL: "mqtt://" + link.Addr(), QoS: qos}),
+						Topic: sub.topic, RefusedTopic: "forbidden", Receive: sub.drain, Link: link,
+					}
+				},
+				Invalid: map[string]func(*sinks.Message){
+					"oversize":     func(m *sinks.Message) { m.Body = make([]byte, 200_000) },
+					"wildcard":     func(m *sinks.Message) { m.Topic += "/#" },
+					"long header":  func(m *sinks.Message) { m.Headers[0].Value = strings.Repeat("x", 1<<16) },
+					"line break":   func(m *sinks.Message) { m.Key += "\n" },
+					"noncharacter": func(m *sinks.Message) { m.ContentType = "\uffff" },
+				},
+			})
+		})
+	}
+}
+
+func TestNoSubscriberIsRefusedUnlessAllowed(t *testing.T) {
+	url := testenv.SharedMosquitto(t).URL()
+	s := open(t, Config{URL: url, AllowUnrouted: []string{"audit/#", "shop/+/seen"}})
+	for topic, want := range map[string]sinks.Outcome{
+		"audit": sinks.Confirmed, "audit/a/b": sinks.Confirmed, "shop/7/seen": sinks.Confirmed,
+		"auditor": sinks.Refused, "shop/seen": sinks.Refused, "shop/7/seen/x": sinks.Refused,
+	} {
+		requireResult(t, publish(t, s, message(topic))[0], want, "no matching subscribers")
+	}
+	// The docs and the doctor warn of this.
+	requireResult(t, publish(t, open(t, Config{URL: url, QoS: 2}), message("nobody"))[0], sinks.Confirmed, "")
+}
+
+func TestALimitThatTheBrokerDoesNotAnnounce(t *testing.T) {
+	server := startBroker(t, "message_size_limit 10")
+	topic := subscribe(t, server.Addr()).topic
+	large := message(topic)
+	large.Body = make([]byte, 11)
+	results := publish(t, open(t, Config{URL: server.URL()}), large, message(topic))
+	requireResult(t, results[0], sinks.Invalid, "packet too large")
+	requireResult(t, results[1], sinks.Confirmed, "")
+}
+
+// Mosquitto closes the connection over a topic of more than 200 levels.
+func TestAMessageThatClosesTheConnectionHoldsUpNoOther(t *testing.T) {
+	server := testenv.SharedMosquitto(t)
+	for _, once := range []bool{false, true} {
+		sub := subscribe(t, server.Addr())
+		batch := make([]sinks.Message, 60)
+		for i := range batch {
+			batch[i] = message(sub.topic)
+			batch[i].AtMostOnce = once
+		}
+		batch[30].Topic = strings.Repeat("a/", 300)
+		results := publish(t, open(t, Config{URL: server.URL()}), batch...)
+		arrived, err := sub.drain(t.Context())
+		require.NoError(t, err)
+		copies := map[string]int{}
+		for _, m := range arrived {
+			copies[m.ID]++
+		}
+		for i, r := range results {
+			switch {
+			case once:
+				assert.LessOrEqual(t, copies[batch[i].ID], 1)
+				assert.Equal(t, r.Outcome == sinks.Confirmed, r.Err == nil)
+			case i == 30:
+				assert.Contains(t, []sinks.Outcome{sinks.Refused, sinks.PushedBack}, r.Outcome, r.Err)
+			default:
+				requireResult(t, r, sinks.Confirmed, "")
+				assert.Positive(t, copies[batch[i].ID])
+			}
+		}
+	}
+}
+
+// answerWithCodes is a broker that answers each message with the reason code
+// in its body, for the codes that Mosquitto does not send.
+func answerWithCodes(conn net.Conn) {
+	defer conn.Close()
+	conn = packets.NewThreadSafeConn(conn)
+	for {
+		packet, err := packets.ReadPacket(conn)
+		if err != nil {
+			return
+		}
+		none := &packets.Properties{}
+		var answer io.WriterTo
+		switch p := packet.Content.(type) {
+		case *packets.Connect:
+			answer = &packets.Connack{Properties: none}
+		case *packets.Pubrel:
+			answer = &packets.Pubcomp{PacketID: p.PacketID, Properties: none}
+		case *packets.Publish:
+			switch {
+			case p.Topic == "disconnect":
+				answer = &packets.Disconnect{ReasonCode: p.Payload[0], Properties: none}
+			case p.QoS == 1:
+				answer = &packets.Puback{PacketID: p.PacketID, ReasonCode: p.Payload[0], Properties: none}
+			default:
+				answer = &packets.Pubrec{PacketID: p.PacketID, ReasonCode: p.Payload[0], Properties: none}
+			}
+		default:
+			continue
+		}
+		_, _ = answer.WriteTo(conn)
+	}
+}
+
+func TestReasonCodes(t *testing.T) {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer listener.Close()
+	go func() {
+		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
+			go answerWithCodes(conn)
+		}
+	}()
+	for _, qos := range []int{1, 2} {
+		s := open(t, Config{URL: "mqtt://" + listener.Addr().String(), QoS: qos})
+		for _, c := range []struct {
+			topic string
+			code  byte
+			want  sinks.Outcome
+		}{
+			{"t", 0x10, sinks.Refused}, {"t", 0x00, sinks.Confirmed}, {"t", 0x87, sinks.Refused},
+			{"t", 0x90, sinks.Invalid}, {"t", 0x97, sinks.PushedBack}, {"t", 0x80, sinks.PushedBack},
+			{"disconnect", 0x87, sinks.Refused}, {"disconnect", 0x95, sinks.Invalid}, {"disconnect", 0x8B, sinks.Unknown},
+		} {
+			m := message(c.topic)
+			m.Body = []byte{c.code}
+			requireResult(t, publish(t, s, m)[0], c.want, fmt.Sprintf("0x%02X", c.code))
+		}
+	}
+}
+
+func TestPacketSizeIsExact(t *testing.T) {
+	for _, size := range []int{0, 40, 127, 16_300, 16_384, 3 << 20} {
+		m := sinks.Message{ID: "1", Topic: "t", ContentType: "a/b", HasKey: true, Key: strings.Repeat("k", size%999), Body: make([]byte, size)}
+		packet := packetOf(&m, 1)
+		var wire strings.Builder
+		_, err := packet.Packet().WriteTo(&wire)
+		require.NoError(t, err)
+		assert.Equal(t, wire.Len(), packetSize(packet))
+	}
+}
+
+func TestTLSAndLogin(t *testing.T) {
+	certs, err := testenv.NewCerts(t.TempDir())
+	require.NoError(t, err)
+	passwords := writeFile(t, "relay:hunter2\n")
+	require.NoError(t, exec.Command("mosquitto_passwd", "-U", passwords).Run())
+	server := startBroker(t, "cafile "+certs.CAFile, "certfile "+certs.ServerCertFile, "keyfile "+certs.ServerKeyFile,
+		"require_certificate true", "password_file "+passwords, "max_qos 1")
+	password := "wrong"
+	cfg := Config{
+		URL: "MQTTS://" + server.Addr(), TLS: certs.ClientTLS(), AllowUnrouted: []string{"#"},
+		Credentials: func() (string, string, error) { return "relay", password, nil },
+	}
+	s := open(t, cfg)
+	requireResult(t, publish(t, s, message("t"))[0], sinks.Unknown, "refused the login")
+	sinktest.Finds(t, s, nil, `^failure login: .*not authorized.*RELAY_MQTT_PASSWORD`)
+
+	password = "hunter2"
+	requireResult(t, publish(t, s, message("t"))[0], sinks.Confirmed, "")
+	sinktest.Finds(t, s, []sinks.Route{{Topic: "t"}, {Topic: "a/+"}}, `^ok login: MQTT 5 .*QoS 1`, `^failure topic: "a/\+".*wildcards`)
+
+	cfg.QoS = 2
+	sinktest.Finds(t, open(t, cfg), nil, `^failure login: .*its highest is 1; Lower RELAY_MQTT_QOS`)
+	cfg.TLS = nil
+	sinktest.Finds(t, open(t, cfg), nil, `^failure login: .*certificate`)
+	sinktest.Finds(t, open(t, Config{URL: testenv.SharedMosquitto(t).URL(), QoS: 2}), nil, `^ok login`, `^warning qos`)
+}
+
+func TestBadSettingsAreNamedWithoutSecrets(t *testing.T) {
+	for want, configs := range map[string][]Config{
+		"the URL must be": {{}, {URL: "host:1883"}, {URL: "mqtt://u:hunter2@host"}, {URL: "mqtt://u:1/hunter2@host"}, {URL: "ws://host"}},
+		"QoS":             {{URL: "mqtt://host", QoS: 3}},
+		"whole levels":    {{URL: "mqtt://host", AllowUnrouted: []string{"audit.#"}}, {URL: "mqtt://host", AllowUnrouted: []string{"#/a"}}},
+	} {
+		for _, cfg := range configs {
+			_, err := New(cfg)
+			require.ErrorContains(t, err, want)
+			assert.NotContains(t, err.Error(), "hunter2")
+		}
+	}
+}
