@@ -17,6 +17,8 @@ import (
 const (
 	maxProperty   = 32 << 10
 	maxProperties = 64 << 10
+	// alwaysFits is a body that every tier takes, with any properties.
+	alwaysFits = 128 << 10
 )
 
 var (
@@ -61,7 +63,7 @@ func messageOf(m *sinks.Message, withTopic bool) (*azservicebus.Message, error) 
 	return message, nil
 }
 
-func (s *Sink) resultOf(entity string, err error) sinks.Result {
+func (s *Sink) resultOf(entity string, m *sinks.Message, err error) sinks.Result {
 	if err == nil {
 		return sinks.Result{Outcome: sinks.Confirmed}
 	}
@@ -69,7 +71,10 @@ func (s *Sink) resultOf(entity string, err error) sinks.Result {
 	// A detach fails every message in flight, whichever caused it.
 	_, detached := errors.AsType[*amqp.LinkError](err)
 	switch c := condition(err); {
-	case errors.Is(err, errUnfit), c == amqp.ErrCondMessageSizeExceeded && !detached:
+	case errors.Is(err, azservicebus.ErrMessageTooLarge) && len(m.Body) <= alwaysFits:
+		// The SDK gives this error for another message's detach too.
+		result.Outcome = sinks.PushedBack
+	case errors.Is(err, errUnfit), errors.Is(err, azservicebus.ErrMessageTooLarge):
 		result.Outcome = sinks.Invalid
 	case c == "com.microsoft:server-busy", c == amqp.ErrCondResourceLimitExceeded:
 		result.Outcome = sinks.PushedBack

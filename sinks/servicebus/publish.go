@@ -69,7 +69,7 @@ func (s *Sink) send(ctx context.Context, l *link, batch []sinks.Message) []sinks
 			if err = cmp.Or(err, to.err); err == nil {
 				err = to.sender.SendMessage(ctx, message, nil)
 			}
-			results[i] = s.resultOf(entityOf(m), err)
+			results[i] = s.resultOf(entityOf(m), m, err)
 			return nil
 		})
 	}

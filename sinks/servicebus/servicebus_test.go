@@ -87,7 +87,7 @@ func TestRejectionsBecomeOutcomes(t *testing.T) {
 	for condition, want := range map[string]string{
 		"com.microsoft:server-busy": "pushed_back", "amqp:resource-limit-exceeded": "pushed_back",
 		"amqp:unauthorized-access": "pushed_back", "com.microsoft:entity-disabled": "refused", "amqp:not-allowed": "refused",
-		"amqp:link:message-size-exceeded": "invalid", "com.microsoft:timeout": "unknown", "amqp:internal-error": "unknown",
+		"amqp:link:message-size-exceeded": "pushed_back", "com.microsoft:timeout": "unknown", "amqp:internal-error": "unknown",
 	} {
 		requireOutcomes(t, s, "confirmed "+want+" confirmed", message("a"), message("reject:"+condition), message("b"))
 	}
