@@ -61,7 +61,10 @@ func testConcurrentCalls(s *session) {
 	require.NoError(s.t, s.ready(patience))
 	ctx, cancel := context.WithTimeout(s.t.Context(), patience)
 	defer cancel()
-	const calls, size = 8, 40
+	calls, size := 8, 40
+	if s.harness.Slow {
+		calls, size = 4, 12
+	}
 	all := s.messages(3 * calls * size)
 	for round := range slices.Chunk(all, calls*size) {
 		var waits []func() []sinks.Result

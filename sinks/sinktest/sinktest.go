@@ -22,6 +22,9 @@ type Harness struct {
 	// SingleLineHeaders says that the broker's headers cannot hold a line break.
 	SingleLineHeaders bool
 
+	// Slow says that the broker takes only tens of messages a second.
+	Slow bool
+
 	// Refuses says that New fills in Fixture.RefusedTopic.
 	Refuses bool
 
