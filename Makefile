@@ -53,7 +53,7 @@ bench: ## Measure the relay beside its peers; QUICK=1 for the targets alone
 	go -C bench run . $(if $(QUICK),-quick) $(BENCHFLAGS)
 
 lint: ## Run golangci-lint, which includes go vet, and check that the modules are tidy
-	set -e; for module in . $(side_modules); do (cd $$module; $(GOLANGCI_LINT) run ./...; go mod tidy -diff); done
+	set -e; for module in . $(side_modules); do (cd $$module; $(GOLANGCI_LINT) run --allow-serial-runners ./...; go mod tidy -diff); done
 
 lint-examples: ## Lint and type-check the Python, TypeScript and Java examples
 	$(MAKE) -C examples lint

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
+	awshttp "github.com/aws/aws-sdk-go-v2/aws/transport/http"
 	awsconfig "github.com/aws/aws-sdk-go-v2/config"
 
 	"github.com/outboxrelay/outbox-relay/internal/config"
@@ -47,7 +48,9 @@ func (s *sqsSettings) Retrieve(context.Context) (aws.Credentials, error) {
 func (s *sqsSettings) open(*slog.Logger) (_ sinks.Sink, err error) {
 	account := aws.Config{Region: s.Region.Value, Credentials: aws.NewCredentialsCache(s)}
 	if !s.KeyID.IsSet() {
-		if account, err = awsconfig.LoadDefaultConfig(context.Background(), awsconfig.WithRegion(s.Region.Value)); err != nil {
+		// The SDK fetches credentials with no deadline of its own, and all requests wait for that.
+		client := awsconfig.WithHTTPClient(awshttp.NewBuildableClient().WithTimeout(30 * time.Second))
+		if account, err = awsconfig.LoadDefaultConfig(context.Background(), awsconfig.WithRegion(s.Region.Value), client); err != nil {
 			return nil, fmt.Errorf("AWS_*: %w", err)
 		}
 	}

@@ -1,11 +1,9 @@
 package servicebus
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"crypto/tls"
-	"errors"
 	"net"
 	"sync/atomic"
 	"time"
@@ -21,8 +19,6 @@ const (
 	senderLife = 5 * time.Minute
 	maxSenders = 256
 )
-
-var errNoRepeat = errors.New("the link was detached, and an at-most-once message is not sent again")
 
 // link is one client on one socket, which the sink dials itself: the SDK
 // cannot otherwise be made to give up a silent connection.
@@ -80,9 +76,9 @@ func (l *link) dial(ctx context.Context, addr string, tlsConfig *tls.Config) (ne
 	}
 	context.AfterFunc(l.life, func() { _ = raw.Close() })
 	if tlsConfig != nil {
-		return socket{tls.Client(raw, tlsConfig), l}, nil
+		return &socket{Conn: tls.Client(raw, tlsConfig), link: l}, nil
 	}
-	return socket{raw, l}, nil
+	return &socket{Conn: raw, link: l}, nil
 }
 
 // sender returns one that is attached.
@@ -117,30 +113,6 @@ func (l *link) forget(ctx context.Context, entity string) {
 		delete(l.senders, entity)
 		_ = known.Close(ctx)
 	}
-}
-
-// socket ends its link when it fails.
-type socket struct {
-	net.Conn
-	link *link
-}
-
-func (s socket) Read(p []byte) (int, error) {
-	n, err := s.Conn.Read(p)
-	if err != nil {
-		s.link.cut()
-	}
-	return n, err
-}
-
-// Write gets one whole frame at a time.
-func (s socket) Write(frame []byte) (int, error) {
-	const header, attach = 8, "\x00\x53\x12"
-	if s.link.sealed.Load() && len(frame) > header && bytes.HasPrefix(frame[header:], []byte(attach)) {
-		s.link.cut()
-		return 0, errNoRepeat
-	}
-	return s.Conn.Write(frame)
 }
 
 // boundCredential gives a deadline to the SDK's token requests, which have none.

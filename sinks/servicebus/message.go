@@ -78,7 +78,7 @@ func (s *Sink) resultOf(entity string, m *sinks.Message, err error) sinks.Result
 		result.Outcome = sinks.Invalid
 	case c == "com.microsoft:server-busy", c == amqp.ErrCondResourceLimitExceeded:
 		result.Outcome = sinks.PushedBack
-	case !detached && (c == amqp.ErrCondNotAllowed || strings.HasPrefix(string(c), "com.microsoft:argument-")):
+	case !detached && (c == amqp.ErrCondNotAllowed || badArgument(err)):
 		result.Outcome = sinks.Refused
 	case s.cfg.Entity != "":
 		// The only entity's trouble is an outage, and no message's fault.
@@ -107,4 +107,9 @@ func denied(err error) bool { return hasCode(err, azservicebus.CodeUnauthorizedA
 
 func missing(err error) bool {
 	return hasCode(err, azservicebus.CodeNotFound) || condition(err) == amqp.ErrCondNotFound
+}
+
+// badArgument reads the text, since the SDK hides the conditions that it does not know.
+func badArgument(err error) bool {
+	return strings.Contains(err.Error(), "Condition: com.microsoft:argument-") && !strings.Contains(err.Error(), "link detached")
 }

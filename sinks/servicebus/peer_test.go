@@ -131,6 +131,10 @@ func (p *peer) transfer(s *peerSession, f frame) {
 	switch condition, rejected := strings.CutPrefix(string(m.GetData()), "reject:"); {
 	case s.targets[number(f.fields[0])] == "$cbs":
 		defer p.answerToken(s, m)
+	case condition == "release":
+		outcome = described(0x26)
+	case condition == "modify":
+		outcome = described(0x27)
 	case rejected:
 		outcome = described(typeRejected, described(typeError, symbol(condition)))
 	default:

@@ -88,8 +88,17 @@ func TestRejectionsBecomeOutcomes(t *testing.T) {
 		"com.microsoft:server-busy": "pushed_back", "amqp:resource-limit-exceeded": "pushed_back",
 		"amqp:unauthorized-access": "pushed_back", "com.microsoft:entity-disabled": "refused", "amqp:not-allowed": "refused",
 		"amqp:link:message-size-exceeded": "pushed_back", "com.microsoft:timeout": "unknown", "amqp:internal-error": "unknown",
+		"com.microsoft:argument-error": "refused",
 	} {
 		requireOutcomes(t, s, "confirmed "+want+" confirmed", message("a"), message("reject:"+condition), message("b"))
+	}
+}
+
+func TestAMessageThatIsHandedBackIsNotConfirmed(t *testing.T) {
+	s := open(t, Config{ConnectionString: connectionString(newPeer(t, nil).addr)})
+	for _, body := range []string{"release", "modify"} {
+		requireOutcomes(t, s, "unknown", message(body))
+		requireOutcomes(t, s, "confirmed", message("a"))
 	}
 }
 

@@ -72,6 +72,7 @@ func New(cfg Config) (*Sink, error) {
 	s.client = awssqs.NewFromConfig(cfg.AWS, func(o *awssqs.Options) {
 		// The relay retries. The SDK would repeat at-most-once messages too.
 		o.Retryer, o.RetryMaxAttempts = aws.NopRetryer{}, 0
+		o.APIOptions = append(o.APIOptions, hideSecrets)
 		// The SDK's own client has no way to close its connections.
 		if own, ok := o.HTTPClient.(*awshttp.BuildableClient); ok {
 			s.transport = own.GetTransport()

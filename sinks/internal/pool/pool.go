@@ -6,7 +6,7 @@ import (
 	"sync"
 )
 
-const maxIdle = 8
+const maxIdle = 32
 
 // Link is a connection that serves one call at a time.
 type Link interface {
