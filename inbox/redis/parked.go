@@ -107,11 +107,13 @@ func decode(id, encoded string) (record, error) {
 func (in *Inbox) Parked(ctx context.Context) iter.Seq2[Parked, error] {
 	return func(yield func(Parked, error) bool) {
 		scan := in.client.HScan(ctx, in.parkedKey(), 0, "", 16).Iterator()
-		for scan.Next(ctx) {
-			if id := scan.Val(); scan.Next(ctx) {
-				if r, err := decode(id, scan.Val()); !yield(r.Parked, err) {
+		var pair []string // ids and records come in turn
+		for text := range scan.Vals(ctx) {
+			if pair = append(pair, text); len(pair) == 2 {
+				if r, err := decode(pair[0], pair[1]); !yield(r.Parked, err) {
 					return
 				}
+				pair = pair[:0]
 			}
 		}
 		if err := scan.Err(); err != nil {

@@ -107,7 +107,7 @@ func (s *Status) findProblems(now time.Time, served []string) {
 			next = "is it a misspelling of " + term.Word(nearest) + "? If not, start a relay with RELAY_DESTINATION=" + name
 		}
 		add("never_served", next, "no relay has ever served this destination")
-	case s.Relays == 0 && waiting && !(sending && s.oldestPending < stalledAfter/6):
+	case s.Relays == 0 && waiting && (!sending || s.oldestPending >= stalledAfter/6):
 		add("no_relay", "start `relay run` with RELAY_DESTINATION="+name, "messages wait, and no relay is connected")
 	case s.Paused == nil && s.oldestPending >= stalledAfter && !sending:
 		add("stalled", "the relay's /readyz names the cause; `relay doctor` tests the broker",

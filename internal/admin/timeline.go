@@ -49,7 +49,7 @@ func (t *Trace) tell() {
 		t.Timeline = slices.Insert(t.Timeline, 1, Event{Step: "failed", Evidence: true, Text: m.LastError})
 	}
 
-	why := ""
+	var why string
 	if why, t.Next = t.whyUnconfirmed(); why != "" {
 		t.Timeline = append(t.Timeline, Event{Step: "confirmed", Text: why})
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"slices"
 )
 
 const (
@@ -62,7 +63,7 @@ func (s *socket) readFrame() ([]byte, error) {
 	if bytes.HasPrefix(body, []byte(disposition)) && (bytes.Contains(body, []byte(released)) || bytes.Contains(body, []byte(modified))) {
 		return nil, errNotKept
 	}
-	return append(frame, body...), nil
+	return slices.Concat(frame, body), nil
 }
 
 // Write gets one whole frame at a time.
