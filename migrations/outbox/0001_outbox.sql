@@ -72,7 +72,9 @@ CREATE TABLE outbox.messages (
                         coalesce(octet_length(payload), octet_length(payload_binary), 0)
                         + coalesce(octet_length(headers::text), 0)) STORED,
 
-    PRIMARY KEY (id, destination)
+    -- Each mark adds a second entry beside the first. Merging the two frees too
+    -- little to save the page from splitting, and is tried again and again.
+    PRIMARY KEY (id, destination) WITH (deduplicate_items = off)
 ) WITH (
     -- A queue turns over far faster than it grows, so vacuum by a count of
     -- rows and barely by the size of the table.
