@@ -137,3 +137,21 @@ func TestDatabasesInOtherEncodings(t *testing.T) {
 		}
 	}
 }
+
+// When keys never repeat, an index ordered by key alone gives nearly every mark
+// a page of its own, and each of those pages an image in the WAL.
+func TestMarkingLeavesOldIndexPagesAlone(t *testing.T) {
+	db := newOutbox(t)
+	const insert = `INSERT INTO outbox.messages (topic, key, status)
+		SELECT 't', repeat(md5(n || $1), 4), $1 FROM generate_series(1, $2::int) n`
+	db.exec(insert, "sent", 20_000)
+	db.exec(`SELECT setval('outbox.messages_seq_seq', 1000000)`)
+	db.exec(insert, "pending", 300)
+	db.exec(`VACUUM ANALYZE outbox.messages`)
+	db.exec(`CHECKPOINT`)
+
+	var plans []struct{ Plan map[string]any }
+	require.NoError(t, db.conn.QueryRow(t.Context(), `EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON)
+		UPDATE outbox.messages SET status = 'sent', sent_at = now() WHERE status = 'pending'`).Scan(&plans))
+	assert.Less(t, plans[0].Plan["Shared Dirtied Blocks"], 100.0)
+}

@@ -175,19 +175,34 @@ func (a *Admin) page(ctx context.Context, f Filter, destinations []string, from 
 	return page, nil
 }
 
+const searchedColumns = `id, destination, seq, status, topic, key, size, attempts, replays, last_error,
+	created_at, sent_at, closed_at, deliver_at, expires_at, lane`
+
+// The index on keys is divided into eras of seqs. This steps back through
+// those that have rows, and looks for the key in each.
+const finalOfKeySQL = `
+	WITH RECURSIVE eras (era) AS (
+		SELECT (@seq::bigint >> 18) + 1
+		UNION ALL
+		SELECT (SELECT seq >> 18 FROM outbox.messages WHERE ` + isFinal + ` AND key IS NOT NULL AND seq >> 18 < era
+		        ORDER BY seq >> 18 DESC LIMIT 1)
+		FROM eras WHERE era IS NOT NULL
+	)
+	SELECT m.* FROM eras, LATERAL (
+		SELECT ` + searchedColumns + ` FROM outbox.messages
+		WHERE ` + isFinal + ` AND seq >> 18 = era AND key = @key::text AND seq < @seq::bigint
+		ORDER BY seq DESC LIMIT @budget::bigint) m`
+
 // finalSQL gives a statement for each index range that the filter needs. Each
 // returns its first matches, and the row at which its budget ran out.
 func (f Filter) finalSQL() (statements []string) {
-	search := func(indexRange, order string) {
+	search := func(rows string) {
 		statements = append(statements, `
 			SELECT `+messageColumns+`, matches, n = @budget FROM (
 				SELECT *, coalesce(`+f.where()+`, false) AS matches, row_number() OVER (ROWS UNBOUNDED PRECEDING) AS n
-				FROM (SELECT id, destination, seq, status, topic, key, size, attempts, replays, last_error,
-				             created_at, sent_at, closed_at, deliver_at, expires_at, lane
-				      FROM outbox.messages WHERE `+indexRange+` ORDER BY `+order+` LIMIT @budget::bigint) affordable
+				FROM (`+rows+` LIMIT @budget::bigint) affordable
 			) judged WHERE matches OR n = @budget LIMIT @limit`)
 	}
-	const newestFirst = timeSQL + ` DESC, seq DESC`
 	inRange := ` AND destination = @destination AND ` + timeSQL + ` <= @time AND (` + timeSQL + ` < @time OR seq < @seq)`
 	if !f.Since.IsZero() {
 		inRange += ` AND ` + timeSQL + ` >= @since`
@@ -195,16 +210,20 @@ func (f Filter) finalSQL() (statements []string) {
 	if !f.Until.IsZero() {
 		inRange += ` AND ` + timeSQL + ` < @until`
 	}
+	searchByTime := func(statuses string) {
+		search(`SELECT ` + searchedColumns + ` FROM outbox.messages WHERE ` + statuses + inRange +
+			` ORDER BY ` + timeSQL + ` DESC, seq DESC`)
+	}
 	switch {
 	case !slices.ContainsFunc(finalStatuses, f.wants):
 	case f.Key != nil:
-		search(isFinal+` AND key = @key::text AND seq < @seq`, `seq DESC`)
+		search(finalOfKeySQL)
 	case f.wants("sent"):
-		search(isFinal+inRange, newestFirst)
+		searchByTime(isFinal)
 	default:
 		for _, status := range finalStatuses {
 			if f.wants(status) {
-				search(`status = '`+status+`'`+inRange, newestFirst)
+				searchByTime(`status = '` + status + `'`)
 			}
 		}
 	}

@@ -31,9 +31,11 @@ func (r *rig) listAll(f Filter, limit int) (seqs []int64, cutShort int) {
 func TestPagesAddUpToWhatAPlainQueryFinds(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
-	// Many rows share a time, as those of one batch do.
-	r.exec(`INSERT INTO outbox.messages (destination, topic, key, status, last_error, created_at)
-		SELECT 'd' || n % 2, 't' || n % 5, nullif(n % 7, 0), ($1::text[])[n % 9 + 1], 'Error ' || n % 4,
+	// Many rows share a time, as those of one batch do. The seqs fill the first
+	// eras of the index on keys, and later skip some.
+	r.exec(`INSERT INTO outbox.messages (seq, destination, topic, key, status, last_error, created_at)
+		OVERRIDING SYSTEM VALUE
+		SELECT n * n * 2048, 'd' || n % 2, 't' || n % 5, nullif(n % 7, 0), ($1::text[])[n % 9 + 1], 'Error ' || n % 4,
 		       '2020-01-01Z'::timestamptz + n % 11 * interval '1 day'
 		FROM generate_series(1, 400) n`, Statuses)
 	day := func(n int) time.Time { return time.Date(2020, 1, n, 0, 0, 0, 0, time.UTC) }

@@ -102,8 +102,10 @@ CREATE INDEX messages_stuck ON outbox.messages (destination, status, lane, key, 
     WHERE status IN ('retrying', 'held', 'dead');
 CREATE INDEX messages_final ON outbox.messages (destination, coalesce(sent_at, closed_at, created_at))
     WHERE status IN ('sent', 'discarded', 'expired', 'unconfirmed');
--- For operators alone, who look for a message by its key.
-CREATE INDEX messages_final_by_key ON outbox.messages (key, seq)
+-- For operators alone, who look for a message by its key. Each era of 262,144
+-- seqs has its own part, so that marks touch a few recent pages instead of a
+-- random one of the whole index.
+CREATE INDEX messages_final_by_key ON outbox.messages ((seq >> 18), key, seq)
     WHERE status IN ('sent', 'discarded', 'expired', 'unconfirmed') AND key IS NOT NULL;
 -- For operators too, so that the few that were not sent need no search among the many that were.
 CREATE INDEX messages_unsent ON outbox.messages (destination, status, coalesce(sent_at, closed_at, created_at))
