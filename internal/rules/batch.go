@@ -38,6 +38,7 @@ func NewBatch(policy Policy, rows []Row, stuck map[Key]Stuck) *Batch {
 		Rows:     rows,
 		Verdicts: make([]Verdict, len(rows)),
 		policy:   policy,
+		lines:    make([]*line, 0, len(rows)),
 		lineOf:   make([]*line, len(rows)),
 	}
 	byKey := make(map[Key]*line, len(rows))
@@ -78,7 +79,7 @@ func NewBatch(policy Policy, rows []Row, stuck map[Key]Stuck) *Batch {
 // Wave returns the indexes of the rows to publish next, or none at the end.
 // Record all their results, in that order, before asking for another.
 func (b *Batch) Wave() []int {
-	var wave []int
+	wave := make([]int, 0, len(b.lines))
 	for _, l := range b.lines {
 		if l.failed || len(l.waiting) == 0 {
 			continue

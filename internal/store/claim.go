@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"math"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -165,6 +166,10 @@ func (c *Claim) read(q *pgx.QueuedQuery, perLane int) {
 			return
 		}
 		row.Key, row.HasKey, row.CreatedAt, row.DueAt = key.String, key.Valid, createdAt.Time, dueAt.Time
+		if len(c.Rows) == cap(c.Rows) {
+			// Rows are wide, and append's small steps would copy them many times.
+			c.Rows = slices.Grow(c.Rows, max(4, 3*len(c.Rows)))
+		}
 		c.Rows = append(c.Rows, row)
 		counts[row.Lane]++
 		laneFull = laneFull || counts[row.Lane] == perLane
