@@ -10,6 +10,7 @@ import (
 
 const (
 	nameRelay      = "relay"
+	nameDeleting   = "relay-deleting"
 	nameLimit      = "limit"
 	nameLimitOfOne = "limit-1-connection"
 	nameWatermill  = "watermill"
@@ -56,7 +57,7 @@ func (o options) scenarios() []scenario {
 	idleWindow := time.Duration(seconds) * time.Second
 
 	all := []scenario{
-		drainScenario(onRabbitMQ, "drain", rabbit, limit(rabbit, 1), watermillDrain(watermill)),
+		drainScenario(onRabbitMQ, "drain", rabbit, limit(rabbit, 1), deletingDrain(rabbit), watermillDrain(watermill)),
 		drainScenario(onRabbitMQ, "one-key", messages(o.scaled(1000)).keyed(1)),
 		drainScenario(onRabbitMQ, "100-keys", messages(o.scaled(10_000)).keyed(100), limit(messages(o.scaled(10_000)).keyed(100), 1)),
 		{
@@ -70,7 +71,7 @@ func (o options) scenarios() []scenario {
 			name: "rabbitmq-idle", broker: onRabbitMQ, headline: idleCPU,
 			about: fmt.Sprintf("An empty outbox for %s", idleWindow), contenders: []contender{idle(idleWindow)},
 		},
-		drainScenario(onKafka, "drain", kafka, limit(kafka, 1), debeziumDrain(kafka)),
+		drainScenario(onKafka, "drain", kafka, limit(kafka, 1), deletingDrain(kafka), debeziumDrain(kafka)),
 		liveScenario(onKafka, "live-fast", live, 1000, debeziumLive(live, 1000)),
 		liveScenario(onKafka, "live-slow", seconds, 1),
 		{
@@ -113,13 +114,9 @@ func (o options) variations(kind brokerKind, base workload) []scenario {
 		drainScenario(kind, "4kib", messages(max(2, base.count/6)).sized(4<<10)),
 		drainScenario(kind, "256kib", messages(o.scaled(200)).sized(256<<10)),
 		{
-			name: string(kind) + "-modes", broker: kind, headline: rate,
-			about: base.String() + ": one relay that marks rows, three relays, and one that deletes",
-			contenders: []contender{
-				relayDrain(nameNormal, base, 1),
-				relayDrain("3-relays", base, 3),
-				relayDrain("delete", base, 1, "RELAY_RETENTION=none"),
-			},
+			name: string(kind) + "-relays", broker: kind, headline: rate,
+			about:      base.String() + ", with one relay and with three",
+			contenders: []contender{relayDrain(nameNormal, base, 1), relayDrain("3-relays", base, 3)},
 		},
 		drainScenario(kind, "delay-drain", base).delayed(),
 		liveScenario(kind, "delay-live", o.scaled(1500), 1000).delayed(),
@@ -131,6 +128,10 @@ func drainScenario(kind brokerKind, name string, w workload, peers ...contender)
 		name: string(kind) + "-" + name, broker: kind, headline: rate, about: w.String(),
 		contenders: append([]contender{limit(w, manyConnections), relayDrain(nameRelay, w, 1)}, peers...),
 	}
+}
+
+func deletingDrain(w workload) contender {
+	return relayDrain(nameDeleting, w, 1, "RELAY_RETENTION=none")
 }
 
 func liveScenario(kind brokerKind, name string, count, perSecond int, peers ...contender) scenario {
