@@ -112,9 +112,9 @@ func (b *bench) broker(ctx context.Context, kind brokerKind) (broker, error) {
 	return started, err
 }
 
-// release frees what earlier scenarios kept and the next does not use.
-func (b *bench) release(ctx context.Context, next scenario) (err error) {
-	if b.debezium != nil && !slices.ContainsFunc(next.contenders, func(c contender) bool { return c.name == nameDebezium }) {
+// release frees what the last scenario kept between its rounds.
+func (b *bench) release(ctx context.Context) (err error) {
+	if b.debezium != nil {
 		b.debezium.Close()
 		err, b.debezium = b.debezium.database.drop(ctx), nil
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 )
@@ -41,6 +42,15 @@ func TestLedgerRejectsBadDeliveries(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestStopwatchIgnoresHeadStartAndFalseZero(t *testing.T) {
+	start := time.Now()
+	watch := stopwatch{total: 1000}
+	for second, count := range []int{0, 0, 200, 300, 0, 500, 600, 700, 800, 900} {
+		watch.look(count, start.Add(time.Duration(second)*time.Second))
+	}
+	require.InDelta(t, 100, watch.rate(start.Add(10*time.Second)), 1e-9)
 }
 
 func TestVerdicts(t *testing.T) {

@@ -29,7 +29,7 @@ type broker interface {
 	// count returns how many messages have come since empty, if none was consumed.
 	count(context.Context) (int, error)
 	// consume passes messages to the ledger until the context ends.
-	consume(context.Context, *ledger) error
+	consume(ctx context.Context, far bool, l *ledger) error
 	dial(ctx context.Context, far bool) (publisher, error)
 }
 

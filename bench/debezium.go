@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
 )
@@ -36,9 +37,9 @@ type debezium struct {
 }
 
 // useDebezium leaves the trial with a connector that is warm and paused.
-func (t *trial) useDebezium(ctx context.Context) error {
+func (t *trial) useDebezium(ctx context.Context, properties []string) error {
 	if t.debezium == nil {
-		if err := t.warmDebezium(ctx); err != nil {
+		if err := t.warmDebezium(ctx, slices.Concat(debeziumProperties, properties)); err != nil {
 			return err
 		}
 	}
@@ -47,7 +48,7 @@ func (t *trial) useDebezium(ctx context.Context) error {
 	return nil
 }
 
-func (t *trial) warmDebezium(ctx context.Context) error {
+func (t *trial) warmDebezium(ctx context.Context, properties []string) error {
 	db, err := t.createDatabase(ctx, t.emptyOutbox.name)
 	if err != nil {
 		return err
@@ -55,7 +56,7 @@ func (t *trial) warmDebezium(ctx context.Context) error {
 	if err := db.exec(ctx, debeziumTable); err != nil {
 		return err
 	}
-	started, err := testenv.StartDebezium(ctx, t.postgres, db.name, t.broker.(*kafka).server, debeziumProperties...)
+	started, err := testenv.StartDebezium(ctx, t.postgres, db.name, t.broker.(*kafka).server, properties...)
 	if err != nil {
 		return err
 	}
@@ -73,9 +74,9 @@ func (t *trial) warmDebezium(ctx context.Context) error {
 }
 
 // withDebeziumPaused pauses the connector after a trial, so that it does not read the others' WAL.
-func withDebeziumPaused(run func(context.Context, *trial) error) contender {
+func withDebeziumPaused(run func(context.Context, *trial) error, properties ...string) contender {
 	return contender{nameDebezium, func(ctx context.Context, t *trial) error {
-		if err := t.useDebezium(ctx); err != nil {
+		if err := t.useDebezium(ctx, properties); err != nil {
 			return err
 		}
 		return errors.Join(run(ctx, t), t.debezium.Pause(context.WithoutCancel(ctx)))
@@ -97,6 +98,8 @@ func debeziumLive(count, perSecond int) contender {
 		if err := errors.Join(err, t.debezium.Resume(ctx)); err != nil {
 			return err
 		}
-		return t.live(ctx, writers, count, perSecond)
-	})
+		err = t.live(ctx, writers, messages(count), perSecond)
+		delete(t.sample, memory) // its peak is from the backlogs that warmed it up
+		return err
+	}, "producer.override.linger.ms=0")
 }

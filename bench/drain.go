@@ -16,17 +16,15 @@ const (
 )
 
 // clock calls start, and returns the rate at which count more messages reach
-// the broker. It runs from the last look that finds none of them, which leaves
-// out start-up, and also returns the usage at that look.
+// the broker. It also returns the usage at the last look that finds none of them.
 func (t *trial) clock(ctx context.Context, count int, start func(context.Context) error) (perSecond float64, before usage, err error) {
 	base, err := t.broker.count(ctx)
 	if err != nil {
 		return 0, before, err
 	}
-	var began time.Time
+	watch := stopwatch{total: count}
 	look := func(now int) (err error) {
-		if now == base {
-			began = time.Now()
+		if watch.look(now-base, time.Now()); watch.most == 0 {
 			before, err = t.usage()
 		}
 		return err
@@ -38,11 +36,32 @@ func (t *trial) clock(ctx context.Context, count int, start func(context.Context
 	group.Go(func() error { return start(ctx) })
 	group.Go(func() error {
 		err := t.awaitCount(ctx, base+count, look)
-		perSecond = float64(count) / time.Since(began).Seconds()
+		perSecond = watch.rate(time.Now())
 		return err
 	})
 	err = group.Wait()
 	return perSecond, before, err
+}
+
+// stopwatch times the last three quarters of a drain. That leaves out start-up,
+// and the head start of a contender that reads far ahead before it first publishes.
+type stopwatch struct {
+	total, most int
+	began       time.Time
+	countThen   int
+}
+
+func (s *stopwatch) look(count int, at time.Time) {
+	if count < s.most {
+		return // a quorum queue that is slow to answer is reported as empty
+	}
+	if s.most = count; count <= s.total/4 {
+		s.began, s.countThen = at, count
+	}
+}
+
+func (s *stopwatch) rate(end time.Time) float64 {
+	return float64(s.total-s.countThen) / end.Sub(s.began).Seconds()
 }
 
 // drain samples the rate and the cost of count messages, which start sets moving.

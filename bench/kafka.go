@@ -84,8 +84,8 @@ func (k *kafka) count(ctx context.Context) (count int, err error) {
 	return count, err
 }
 
-func (k *kafka) consume(ctx context.Context, l *ledger) error {
-	client, err := kgo.NewClient(kgo.SeedBrokers(k.server.Addr()), kgo.ConsumePartitions(k.start.KOffsets()))
+func (k *kafka) consume(ctx context.Context, far bool, l *ledger) error {
+	client, err := kgo.NewClient(kgo.SeedBrokers(k.addr(far)), kgo.ConsumePartitions(k.start.KOffsets()))
 	if err != nil {
 		return err
 	}

@@ -103,7 +103,7 @@ func (t *trial) warmUp(ctx context.Context, writers []writer) error {
 }
 
 // live samples latency. At a rate that is high enough to show them, it samples costs too.
-func (t *trial) live(ctx context.Context, writers []writer, count, perSecond int) error {
+func (t *trial) live(ctx context.Context, writers []writer, w workload, perSecond int) error {
 	if err := t.warmUp(ctx, writers); err != nil {
 		return err
 	}
@@ -112,33 +112,36 @@ func (t *trial) live(ctx context.Context, writers []writer, count, perSecond int
 		if err != nil {
 			return before, err
 		}
-		return before, t.sampleLatency(ctx, writers, count, perSecond)
+		return before, t.sampleLatency(ctx, writers, w, perSecond)
 	}
 	if perSecond > 1 {
-		return t.costed(ctx, count, measure)
+		return t.costed(ctx, w.count, measure)
 	}
 	// The first message too should find the relay asleep.
 	if err := errors.Join(t.quiesce(ctx), sleep(ctx, 300*time.Millisecond)); err != nil {
 		return err
 	}
-	return t.sampleLatency(ctx, writers, count, perSecond)
+	return t.sampleLatency(ctx, writers, w, perSecond)
 }
 
-func (t *trial) sampleLatency(ctx context.Context, writers []writer, count, perSecond int) error {
-	milliseconds, err := t.latencies(ctx, writers, messages(count), perSecond)
+func (t *trial) sampleLatency(ctx context.Context, writers []writer, w workload, perSecond int) error {
+	milliseconds, err := t.latencies(ctx, writers, w, perSecond)
 	if err == nil {
 		t.sample[p50], t.sample[p99] = percentile(milliseconds, 50), percentile(milliseconds, 99)
 	}
 	return err
 }
 
-func relayLive(count, perSecond int) contender {
-	return contender{nameRelay, func(ctx context.Context, t *trial) error {
-		writers, err := t.relayAndWriters(ctx)
+func relayLive(name string, w workload, perSecond, relays int, settings ...string) contender {
+	return contender{name, func(ctx context.Context, t *trial) error {
+		writers, err := t.relayAndWriters(ctx, settings...)
+		for more := relays - 1; more > 0 && err == nil; more-- {
+			err = t.addReadyRelay(ctx, settings...)
+		}
 		if err != nil {
 			return err
 		}
-		return t.live(ctx, writers, count, perSecond)
+		return t.live(ctx, writers, w, perSecond)
 	}}
 }
 
@@ -178,7 +181,7 @@ func dualWrite(count, perSecond int) contender {
 				return committed, publish(ctx)
 			})
 		}
-		return errors.Join(t.live(ctx, writers, count, perSecond), p.flush(ctx))
+		return errors.Join(t.live(ctx, writers, messages(count), perSecond), p.flush(ctx))
 	}}
 }
 

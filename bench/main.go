@@ -63,7 +63,7 @@ func (b *bench) runAll(ctx context.Context, scenarios []scenario) (err error) {
 	var setting string
 	var failures int
 	for _, s := range scenarios {
-		if err := b.release(ctx, s); err != nil {
+		if err := b.release(ctx); err != nil {
 			return err
 		}
 		if _, err := b.broker(ctx, s.broker); err != nil {

@@ -81,8 +81,8 @@ func (r *rabbitMQ) count(context.Context) (int, error) {
 	return queue.Messages, err
 }
 
-func (r *rabbitMQ) consume(ctx context.Context, l *ledger) error {
-	conn, channel, err := r.open(false)
+func (r *rabbitMQ) consume(ctx context.Context, far bool, l *ledger) error {
+	conn, channel, err := r.open(far)
 	if err != nil {
 		return err
 	}

@@ -52,6 +52,10 @@ func (t *trial) readyRelay(ctx context.Context, settings ...string) error {
 	if err := t.copyDatabase(ctx, t.emptyOutbox); err != nil {
 		return err
 	}
+	return t.addReadyRelay(ctx, settings...)
+}
+
+func (t *trial) addReadyRelay(ctx context.Context, settings ...string) error {
 	addr, err := t.startRelay(settings...)
 	if err != nil {
 		return err

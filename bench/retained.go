@@ -71,14 +71,12 @@ func (b *bench) retainedRows(ctx context.Context, count int) (*database, error) 
 	if err != nil {
 		return nil, err
 	}
-	if err := d.exec(ctx, dropIndexes); err != nil {
-		return nil, err
-	}
-	if err := d.load(ctx, sentRows(1), d.number(messages(count)), 100*rowsPerCommit); err != nil {
-		return nil, err
-	}
-	if err := d.exec(ctx, rebuildIndexes); err != nil {
-		return nil, err
+	if err := errors.Join(
+		d.exec(ctx, dropIndexes),
+		d.load(ctx, sentRows(1), d.number(messages(count)), 100*rowsPerCommit),
+		d.exec(ctx, rebuildIndexes),
+	); err != nil {
+		return nil, errors.Join(err, d.drop(context.WithoutCancel(ctx)))
 	}
 	b.retained = d
 	return d, nil

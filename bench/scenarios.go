@@ -50,11 +50,12 @@ func (o options) scenarios() []scenario {
 	rabbit, kafka := messages(o.scaled(onRabbitMQ.backlog())), messages(o.scaled(onKafka.backlog()))
 	watermill := messages(o.scaled(1500))
 	live, writes := o.scaled(3000), o.scaled(20_000)
-	seconds, table := o.scaled(7), kafka
+	// A full run's idle window is long enough to hold a turn of retention.
+	seconds, idleSeconds, table := o.scaled(7), o.scaled(35), kafka
 	if o.quick {
-		seconds, table = o.scaled(5), messages(kafka.count/2)
+		seconds, idleSeconds, table = o.scaled(5), o.scaled(5), messages(kafka.count/2)
 	}
-	idleWindow := time.Duration(seconds) * time.Second
+	idleWindow := time.Duration(idleSeconds) * time.Second
 
 	all := []scenario{
 		drainScenario(onRabbitMQ, "drain", rabbit, limit(rabbit, 1), deletingDrain(rabbit), watermillDrain(watermill)),
@@ -110,6 +111,7 @@ func (o options) scenarios() []scenario {
 
 // variations change one thing each from the base case.
 func (o options) variations(kind brokerKind, base workload) []scenario {
+	live := messages(o.scaled(2000))
 	return []scenario{
 		drainScenario(kind, "4kib", messages(max(2, base.count/6)).sized(4<<10)),
 		drainScenario(kind, "256kib", messages(o.scaled(200)).sized(256<<10)),
@@ -117,6 +119,17 @@ func (o options) variations(kind brokerKind, base workload) []scenario {
 			name: string(kind) + "-relays", broker: kind, headline: rate,
 			about:      base.String() + ", with one relay and with three",
 			contenders: []contender{relayDrain(nameNormal, base, 1), relayDrain("3-relays", base, 3)},
+		},
+		{
+			name: string(kind) + "-live-variations", broker: kind, headline: p99,
+			about: fmt.Sprintf("From commit to arrival, for %s messages at 1,000 a second, with one thing changed", comma(live.count)),
+			contenders: []contender{
+				relayLive(nameNormal, live, 1000, 1),
+				relayLive("3-relays", live, 1000, 3),
+				relayLive(nameDeleting, live, 1000, 1, "RELAY_RETENTION=none"),
+				relayLive("100-keys", live.keyed(100), 1000, 1),
+				relayLive("4kib", live.sized(4<<10), 1000, 1),
+			},
 		},
 		drainScenario(kind, "delay-drain", base).delayed(),
 		liveScenario(kind, "delay-live", o.scaled(1500), 1000).delayed(),
@@ -138,7 +151,7 @@ func liveScenario(kind brokerKind, name string, count, perSecond int, peers ...c
 	return scenario{
 		name: string(kind) + "-" + name, broker: kind, headline: p99,
 		about:      fmt.Sprintf("From commit to arrival, for %s messages at %s a second", comma(count), comma(perSecond)),
-		contenders: append([]contender{dualWrite(count, perSecond), relayLive(count, perSecond)}, peers...),
+		contenders: append([]contender{dualWrite(count, perSecond), relayLive(nameRelay, messages(count), perSecond, 1)}, peers...),
 	}
 }
 

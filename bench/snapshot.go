@@ -49,7 +49,7 @@ func (o options) besideOpenTransaction(name, open string) contender {
 		if err := t.warmUp(ctx, writers); err != nil {
 			return err
 		}
-		if err := t.sampleLatency(ctx, writers, o.scaled(2000), 1000); err != nil || open == "" {
+		if err := t.sampleLatency(ctx, writers, messages(o.scaled(2000)), 1000); err != nil || open == "" {
 			return err
 		}
 		// No row, and so an error, if the transaction did not hold vacuum back to the end.

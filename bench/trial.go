@@ -60,7 +60,7 @@ func (b *bench) try(ctx context.Context, s scenario, c contender) (_ sample, err
 	var consumer sync.WaitGroup
 	defer consumer.Wait()
 	defer t.fail(nil)
-	t.listen = sync.OnceFunc(func() { consumer.Go(func() { t.fail(t.broker.consume(ctx, &t.ledger)) }) })
+	t.listen = sync.OnceFunc(func() { consumer.Go(func() { t.fail(t.broker.consume(ctx, s.far, &t.ledger)) }) })
 
 	if err := t.broker.empty(ctx); err != nil {
 		return nil, err
@@ -69,7 +69,11 @@ func (b *bench) try(ctx context.Context, s scenario, c contender) (_ sample, err
 		t.listen()
 		err = t.ledger.await(ctx)
 	}
-	if err = errors.Join(err, t.stopRelays()); err != nil {
+	if err = errors.Join(err, t.stopRelays()); err == nil {
+		// A copy may still be on its way, behind the last message that was expected.
+		err = errors.Join(sleep(ctx, 200*time.Millisecond), t.ledger.await(ctx))
+	}
+	if err != nil {
 		if cause := context.Cause(ctx); cause != nil && !errors.Is(err, cause) {
 			err = errors.Join(cause, err)
 		}
