@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"os/exec"
 	"slices"
 	"testing"
 	"time"
@@ -89,4 +90,17 @@ func TestQuickRunCoversEveryTarget(t *testing.T) {
 
 func TestSlowdownsCompareEachKeyWithItself(t *testing.T) {
 	require.Equal(t, []float64{1, 5}, slowdowns([]float64{1, 2, 4, 1}, []float64{4, 3, 1, 10}, 2))
+}
+
+func TestCPUOfLessThanATickCounts(t *testing.T) {
+	waiting := exec.CommandContext(t.Context(), "cat")
+	input, err := waiting.StdinPipe()
+	require.NoError(t, err)
+	require.NoError(t, waiting.Start())
+	// The kernel books the time of its start once it blocks.
+	require.Eventually(t, func() bool { return cpuSeconds(waiting.Process.Pid) > 0 }, 10*time.Second, time.Millisecond)
+
+	require.NoError(t, input.Close())
+	require.NoError(t, waiting.Wait())
+	require.Zero(t, cpuSeconds(waiting.Process.Pid))
 }

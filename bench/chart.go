@@ -14,7 +14,11 @@ const (
 	rowHeight  = 22
 )
 
-// chart draws a group of bars for each scenario that has something to compare.
+func isPeer(name string) bool {
+	return name == nameWatermill || name == nameDebezium || name == nameDualWrite
+}
+
+// chart draws a group of bars for each scenario that has a peer.
 // A group has its own scale. A bar is the median, and the line on it the range.
 func chart(results []result) string {
 	var body strings.Builder
@@ -27,7 +31,7 @@ func chart(results []result) string {
 				names, longest = append(names, c.name), max(longest, slices.Max(values))
 			}
 		}
-		if len(names) < 2 {
+		if !slices.ContainsFunc(names, isPeer) {
 			continue
 		}
 		better := "more"
@@ -42,7 +46,7 @@ func chart(results []result) string {
 			values := r.values(r.headline, name)
 			x := func(v float64) float64 { return barLeft + barWidth*v/longest }
 			fill := "#2f6fde"
-			if slices.Contains([]string{nameLimit, nameLimitOfOne, nameWatermill, nameDebezium, nameDualWrite, nameNoTrigger}, name) {
+			if isPeer(name) || name == nameLimit || name == nameLimitOfOne {
 				fill = "#a9b1bd"
 			}
 			fmt.Fprintf(&body, `<text x="%d" y="%d" text-anchor="end">%s</text>`, barLeft-8, y, html.EscapeString(name))

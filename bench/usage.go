@@ -5,8 +5,10 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
 )
 
 const ticksPerSecond = 100 // of the times in /proc
@@ -17,10 +19,18 @@ func cpuSeconds(pids ...int) (seconds float64) {
 		// A backend that has just gone counts with its parent.
 		if proc, err := procfs.NewProc(pid); err == nil {
 			stat, _ := proc.Stat()
-			seconds += stat.CPUTime() + float64(stat.CUTime+stat.CSTime)/ticksPerSecond
+			seconds += cpuClock(pid).Seconds() + float64(stat.CUTime+stat.CSTime)/ticksPerSecond
 		}
 	}
 	return seconds
+}
+
+// cpuClock returns a process's CPU time, or 0 if it has gone. /proc rounds that
+// down to ticks, which would hide the work of many lightly used backends.
+func cpuClock(pid int) time.Duration {
+	var used unix.Timespec
+	_ = unix.ClockGettime(int32(^pid<<3|2), &used) // the id that clock_getcpuclockid gives
+	return time.Duration(used.Nano())
 }
 
 // family returns a process and its children.
