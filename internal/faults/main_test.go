@@ -62,7 +62,11 @@ func onEachOwnBroker(t *testing.T, test func(t *testing.T, s server, newRig func
 	t.Run(rig.RabbitMQ, func(t *testing.T) {
 		t.Parallel()
 		s := own(t, testenv.StartRabbitMQ)
-		test(t, s, func() *rig.Rig { return on(t, broker.NewRabbitMQ(s.URL())) })
+		test(t, s, func() *rig.Rig {
+			r := on(t, broker.NewRabbitMQ(s.URL()))
+			require.NoError(t, s.SyncTopology(t.Context()))
+			return r
+		})
 	})
 	t.Run(rig.Kafka, func(t *testing.T) {
 		t.Parallel()

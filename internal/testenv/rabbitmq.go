@@ -169,6 +169,14 @@ func (r *RabbitMQ) API(ctx context.Context, method, path, body string) (string, 
 	return string(answer), err
 }
 
+// SyncTopology writes the declared queues, exchanges and bindings to disk. Mnesia
+// can answer a declaration first, and a Kill soon after would then undo it.
+func (r *RabbitMQ) SyncTopology(ctx context.Context) error {
+	// A node that keeps them in Khepri has no Mnesia running, and needs no sync.
+	_, err := r.Ctl(ctx, "eval", "case mnesia:system_info(is_running) of yes -> ok = mnesia:sync_log(); _ -> ok end.")
+	return err
+}
+
 // Ctl runs rabbitmqctl against the node and returns what it printed.
 func (r *RabbitMQ) Ctl(ctx context.Context, args ...string) (string, error) {
 	ctx, cancel := context.WithTimeout(ctx, patience)

@@ -87,6 +87,7 @@ func TestRabbitMQKeepsItsQueuesThroughAKill(t *testing.T) {
 	require.NoError(t, err)
 	assert.Contains(t, vhosts, url[len(rabbit.URL()):])
 
+	require.NoError(t, rabbit.SyncTopology(ctx))
 	require.NoError(t, rabbit.Kill())
 	_, err = amqp.Dial(url)
 	require.Error(t, err)
