@@ -88,6 +88,9 @@ func (c Config) clientOptions() ([]kgo.Opt, error) {
 		kgo.RequestTimeoutOverhead(30 * time.Second), // each request has a deadline of its own
 		kgo.ConnIdleTimeout(3 * time.Minute),
 		kgo.DisableClientMetrics(),
+		// The client keeps every topic's metadata this long, in a cache with no
+		// bound that the sink never reads. This is the least that it accepts.
+		kgo.MetadataMinAge(10 * time.Millisecond),
 	}
 	if c.TLS != nil {
 		opts = append(opts, kgo.DialTLSConfig(c.TLS))
