@@ -18,6 +18,11 @@ func isPeer(name string) bool {
 	return name == nameWatermill || name == nameDebezium || name == nameDualWrite
 }
 
+// isReference tells what the relay is compared with from the relay itself.
+func isReference(name string) bool {
+	return isPeer(name) || name == nameLimit || name == nameLimitOfOne
+}
+
 // chart draws a group of bars for each scenario that has a peer.
 // A group has its own scale. A bar is the median, and the line on it the range.
 func chart(results []result) string {
@@ -46,7 +51,7 @@ func chart(results []result) string {
 			values := r.values(r.headline, name)
 			x := func(v float64) float64 { return barLeft + barWidth*v/longest }
 			fill := "#2f6fde"
-			if isPeer(name) || name == nameLimit || name == nameLimitOfOne {
+			if isReference(name) {
 				fill = "#a9b1bd"
 			}
 			fmt.Fprintf(&body, `<text x="%d" y="%d" text-anchor="end">%s</text>`, barLeft-8, y, html.EscapeString(name))

@@ -134,10 +134,15 @@ func (t *trial) sampleLatency(ctx context.Context, writers []writer, w workload,
 
 func relayLive(name string, w workload, perSecond, relays int, settings ...string) contender {
 	return contender{name, func(ctx context.Context, t *trial) error {
-		writers, err := t.relayAndWriters(ctx, settings...)
-		for more := relays - 1; more > 0 && err == nil; more-- {
-			err = t.addReadyRelay(ctx, settings...)
+		if err := t.copyDatabase(ctx, t.emptyOutbox); err != nil {
+			return err
 		}
+		for range relays {
+			if err := t.addReadyRelay(ctx, settings...); err != nil {
+				return err
+			}
+		}
+		writers, err := t.outboxWriters(ctx, withOutbox)
 		if err != nil {
 			return err
 		}

@@ -41,11 +41,13 @@ func besideRetained(w workload, retained int) contender {
 			return err
 		}
 		overdue := max(left, 3*w.count)
-		if err := errors.Join(
-			t.db.load(ctx, sentRows(9), t.db.number(messages(overdue-left)), rowsPerCommit),
-			t.db.load(ctx, outboxRows, t.expect(w).workload, rowsPerCommit),
-			t.db.exec(ctx, "VACUUM ANALYZE outbox.messages"),
-		); err != nil {
+		if err := t.db.load(ctx, sentRows(9), t.db.number(messages(overdue-left)), rowsPerCommit); err != nil {
+			return err
+		}
+		if err := t.db.load(ctx, outboxRows, t.expect(w).workload, rowsPerCommit); err != nil {
+			return err
+		}
+		if err := t.db.exec(ctx, "VACUUM ANALYZE outbox.messages"); err != nil {
 			return err
 		}
 		if err := t.drainWithRelays(ctx, w.count, 1); err != nil {
@@ -71,13 +73,19 @@ func (b *bench) retainedRows(ctx context.Context, count int) (*database, error) 
 	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(
-		d.exec(ctx, dropIndexes),
-		d.load(ctx, sentRows(1), d.number(messages(count)), 100*rowsPerCommit),
-		d.exec(ctx, rebuildIndexes),
-	); err != nil {
+	if err := d.fillWithSentRows(ctx, count); err != nil {
 		return nil, errors.Join(err, d.drop(context.WithoutCancel(ctx)))
 	}
 	b.retained = d
 	return d, nil
+}
+
+func (d *database) fillWithSentRows(ctx context.Context, count int) error {
+	if err := d.exec(ctx, dropIndexes); err != nil {
+		return err
+	}
+	if err := d.load(ctx, sentRows(1), d.number(messages(count)), 100*rowsPerCommit); err != nil {
+		return err
+	}
+	return d.exec(ctx, rebuildIndexes)
 }

@@ -79,6 +79,22 @@ func (s *servers) run(ctx context.Context, sc scenario) (_ *result, err error) {
 
 func (r *run) journal() string { return filepath.Join(r.workspace.Dir(), "deliveries.txt") }
 
+func (r *run) createDatabase(ctx context.Context, relay string) error {
+	if err := r.postgres.Exec(ctx, "postgres", "CREATE DATABASE "+r.name); err != nil {
+		return err
+	}
+	for _, args := range [][]string{{"migrate"}, {"migrate", "--inbox"}} {
+		cmd := exec.Command(relay, args...)
+		cmd.Env = []string{"RELAY_DATABASE_URL=" + r.databaseURL}
+		if err := execute(ctx, r.workspace, "migrate", cmd); err != nil {
+			return err
+		}
+	}
+	return r.postgres.Exec(ctx, r.name, `
+		CREATE TABLE ledger (number bigint PRIMARY KEY);
+		CREATE TABLE effects (turn bigint GENERATED ALWAYS AS IDENTITY, id text NOT NULL)`)
+}
+
 func (r *run) prepare(ctx context.Context) (err error) {
 	relay := filepath.Join(r.binaries, "relay")
 	r.writers = &writers{scenario: r.scenario, db: r.db, topic: r.name, unsendable: map[string]bool{}, inDoubt: map[int64]*audit.Tx{}}
@@ -86,17 +102,8 @@ func (r *run) prepare(ctx context.Context) (err error) {
 		db: r.db, relay: relay, databaseURL: r.databaseURL, topic: r.name, workspace: r.workspace,
 		retried: map[string]bool{}, discards: map[string]time.Time{},
 	}
-	migrate := func(args ...string) error {
-		cmd := exec.Command(relay, append([]string{"migrate"}, args...)...)
-		cmd.Env = []string{"RELAY_DATABASE_URL=" + r.databaseURL}
-		return execute(ctx, r.workspace, "migrate", cmd)
-	}
 	if err := errors.Join(
-		r.postgres.Exec(ctx, "postgres", "CREATE DATABASE "+r.name),
-		migrate(), migrate("--inbox"),
-		r.postgres.Exec(ctx, r.name, `
-			CREATE TABLE ledger (number bigint PRIMARY KEY);
-			CREATE TABLE effects (turn bigint GENERATED ALWAYS AS IDENTITY, id text NOT NULL)`),
+		r.createDatabase(ctx, relay),
 		r.cluster.addStream(ctx, r.name),
 		os.WriteFile(r.journal(), nil, 0o600),
 	); err != nil {
