@@ -95,6 +95,7 @@ func (s *Sink) fetchTopics(ctx context.Context, client *kgo.Client, names []stri
 	if err != nil {
 		return err
 	}
+	s.seeds.learn(resp.Brokers)
 	answers := make(map[string]kmsg.MetadataResponseTopic, len(names))
 	for _, meta := range resp.Topics {
 		if meta.Topic != nil {

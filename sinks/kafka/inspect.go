@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"net"
 	"slices"
 	"strconv"
 	"sync"
@@ -88,7 +87,7 @@ func inspectBrokers(ctx context.Context, client *kgo.Client, brokers []kmsg.Meta
 	var wg sync.WaitGroup
 	for i, b := range brokers {
 		wg.Go(func() {
-			addr := net.JoinHostPort(b.Host, strconv.Itoa(int(b.Port)))
+			addr := addressOf(b)
 			findings[i] = fine("login", "Kafka broker %d at %s", b.NodeID, addr)
 			if _, err := client.Broker(int(b.NodeID)).Request(ctx, kmsg.NewPtrApiVersionsRequest()); err != nil {
 				findings[i] = failure("login", "Start that broker, or set its advertised.listeners to an address that the relay can reach.",

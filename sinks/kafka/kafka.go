@@ -14,12 +14,12 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
-	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
@@ -31,8 +31,6 @@ const (
 	// patience is how long a partition may fail before it is pushed back, unless
 	// the call has little time.
 	patience = 3 * time.Second
-	// readyFor is how long Ready trusts the cluster's last answer.
-	readyFor = 2 * time.Second
 )
 
 var errClosed = errors.New("the Kafka sink is closed")
@@ -40,6 +38,7 @@ var errClosed = errors.New("the Kafka sink is closed")
 // Sink publishes to one Kafka cluster.
 type Sink struct {
 	options      []kgo.Opt
+	seeds        seeds
 	compressor   kgo.Compressor // nil for none
 	maxBytes     int
 	createTopics bool
@@ -71,6 +70,7 @@ func New(cfg Config) (*Sink, error) {
 	}
 	s := &Sink{
 		options:      options,
+		seeds:        seeds{listed: slices.Clone(cfg.Brokers)},
 		compressor:   compressor,
 		maxBytes:     min(cmp.Or(cfg.MaxMessageBytes, defaultMaxBytes), maxRequestBytes-defaultMaxBytes),
 		createTopics: cfg.CreateTopics,
@@ -92,28 +92,6 @@ func New(cfg Config) (*Sink, error) {
 
 // PipelinesKeys reports true: a batch may hold several messages of one key.
 func (s *Sink) PipelinesKeys() bool { return true }
-
-// Ready returns nil if a broker has answered in the last moments, or does now.
-func (s *Sink) Ready(ctx context.Context) error {
-	if s.closed.Err() != nil {
-		return errClosed
-	}
-	if at := s.answered.Load(); at != nil && time.Since(*at) < readyFor {
-		return nil
-	}
-	client, err := s.watchClient()
-	if err != nil {
-		return err
-	}
-	if err := ping(ctx, client); err != nil {
-		if !isAny(err, context.Canceled, kgo.ErrClientClosed) {
-			s.markLost()
-		}
-		return err
-	}
-	s.markAnswered()
-	return nil
-}
 
 // Publish sends the batch and reports what became of each message.
 func (s *Sink) Publish(ctx context.Context, batch []sinks.Message) []sinks.Result {
@@ -140,6 +118,7 @@ func (s *Sink) publish(ctx context.Context, batch []sinks.Message, results []sin
 	case s.turns <- struct{}{}:
 		p := s.takeProducer()
 		defer s.putBack(p)
+		s.seeds.offer(p.client)
 		c := call{sink: s, producer: p, messages: batch, results: results, patience: patience}
 		if deadline, ok := ctx.Deadline(); ok {
 			c.patience = min(patience, time.Until(deadline)/4)
@@ -177,51 +156,4 @@ func (s *Sink) Close() error {
 		p.client.Close()
 	}
 	return nil
-}
-
-func (s *Sink) watchClient() (*kgo.Client, error) {
-	s.watchMu.Lock()
-	defer s.watchMu.Unlock()
-	if s.closed.Err() != nil {
-		return nil, errClosed
-	}
-	var err error
-	if s.watch == nil {
-		s.watch, err = kgo.NewClient(s.options...)
-	}
-	return s.watch, err
-}
-
-func (s *Sink) markAnswered() { s.answered.Store(new(time.Now())) }
-
-// markLost makes the next Ready log in afresh, since an open connection
-// outlives a revoked password or certificate.
-func (s *Sink) markLost() {
-	s.answered.Store(nil)
-	s.watchMu.Lock()
-	watch := s.watch
-	s.watch = nil
-	s.watchMu.Unlock()
-	if watch != nil {
-		watch.Close()
-	}
-}
-
-// checkLogin reports whether some broker accepts a new connection.
-func (s *Sink) checkLogin(ctx context.Context) error {
-	client, err := kgo.NewClient(s.options...)
-	if err != nil {
-		return err
-	}
-	defer client.Close()
-	return ping(ctx, client)
-}
-
-func ping(ctx context.Context, client *kgo.Client) error {
-	_, err := ask(ctx, client, func(ctx context.Context) (*kmsg.MetadataResponse, error) {
-		req := kmsg.NewPtrMetadataRequest()
-		req.Topics = []kmsg.MetadataRequestTopic{} // nil would ask for every topic
-		return req.RequestWith(ctx, client)
-	})
-	return err
 }

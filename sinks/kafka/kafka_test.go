@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kgo"
 
+	"github.com/outboxrelay/outbox-relay/internal/testenv"
 	"github.com/outboxrelay/outbox-relay/sinks"
 	"github.com/outboxrelay/outbox-relay/sinks/kafka"
 	"github.com/outboxrelay/outbox-relay/sinks/sinktest"
@@ -61,6 +62,28 @@ func TestReadyNoticesALostClusterWhileIdle(t *testing.T) {
 	broker.proxy.Refuse(false)
 	require.NoError(t, sink.Ready(t.Context()))
 	requireAll(t, sinks.Confirmed, "", publish(t, sink, messages(topic, 5, 5)))
+}
+
+func TestPublishingOutlivesTheOnlyListedBroker(t *testing.T) {
+	t.Parallel()
+	needBroker(t)
+	topic := broker.CreateTopic(t, 1, nil)
+	listed := testenv.NewProxy(t, broker.Addr()) // the broker advertises its own address
+	sink := newSink(t, kafka.Config{Brokers: []string{listed.Addr()}})
+	require.NoError(t, sink.Ready(t.Context()))
+
+	listed.Refuse(true)
+	batch := messages(topic, 5, 5)
+	requireAll(t, sinks.Confirmed, "", publish(t, sink, batch))
+	requireStored(t, topic, batch)
+
+	// A call that gets its turn and runs out of time makes Ready start a new client.
+	late, cancel := context.WithTimeout(t.Context(), 0)
+	defer cancel()
+	for range 20 {
+		requireAll(t, sinks.Unknown, "deadline", sink.Publish(late, messages(topic, 1, 1)))
+	}
+	require.NoError(t, sink.Ready(t.Context()))
 }
 
 func TestRecordFormat(t *testing.T) {
