@@ -118,7 +118,7 @@ func (s *Sink) publish(ctx context.Context, batch []sinks.Message, results []sin
 	case s.turns <- struct{}{}:
 		p := s.takeProducer()
 		defer s.putBack(p)
-		s.seeds.offer(p.client)
+		s.seeds.update(p.client)
 		c := call{sink: s, producer: p, messages: batch, results: results, patience: patience}
 		if deadline, ok := ctx.Deadline(); ok {
 			c.patience = min(patience, time.Until(deadline)/4)

@@ -48,7 +48,7 @@ func (s *Sink) watchClient() (*kgo.Client, error) {
 	}
 	var err error
 	if s.watch == nil {
-		s.watch, err = s.newClient()
+		s.watch, err = kgo.NewClient(s.options...)
 	}
 	return s.watch, err
 }
@@ -68,7 +68,7 @@ func (s *Sink) markLost() {
 
 // checkLogin reports whether some broker accepts a new connection.
 func (s *Sink) checkLogin(ctx context.Context) error {
-	client, err := s.newClient()
+	client, err := kgo.NewClient(s.options...)
 	if err != nil {
 		return err
 	}
@@ -76,15 +76,8 @@ func (s *Sink) checkLogin(ctx context.Context) error {
 	return s.ping(ctx, client)
 }
 
-func (s *Sink) newClient() (*kgo.Client, error) {
-	client, err := kgo.NewClient(s.options...)
-	if err == nil {
-		s.seeds.offer(client)
-	}
-	return client, err
-}
-
 func (s *Sink) ping(ctx context.Context, client *kgo.Client) error {
+	s.seeds.update(client)
 	resp, err := ask(ctx, client, func(ctx context.Context) (*kmsg.MetadataResponse, error) {
 		req := kmsg.NewPtrMetadataRequest()
 		req.Topics = []kmsg.MetadataRequestTopic{} // nil would ask for every topic

@@ -30,10 +30,15 @@ func (s *seeds) learn(brokers []kmsg.MetadataResponseBroker) {
 	s.all.Store(&all)
 }
 
-// offer gives the addresses to a client that has met no broker and is not in use.
-func (s *seeds) offer(client *kgo.Client) {
+// update gives the learnt addresses to a client that has met no broker, and
+// takes them back once it has. It then tries only one seed for each round of
+// its brokers, and that must be a listed one in case the cluster has moved.
+func (s *seeds) update(client *kgo.Client) {
+	// A client that is given a malformed address keeps those that it had.
 	if all := s.all.Load(); all != nil && len(client.DiscoveredBrokers()) == 0 {
-		_ = client.UpdateSeedBrokers(*all...) // if one is malformed, it keeps the listed ones
+		_ = client.UpdateSeedBrokers(*all...)
+	} else if len(client.SeedBrokers()) > len(s.listed) {
+		_ = client.UpdateSeedBrokers(s.listed...)
 	}
 }
 
