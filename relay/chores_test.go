@@ -21,7 +21,8 @@ func TestDueMessagesJoinTheirKeyInOrderOfDueTime(t *testing.T) {
 	r.awaitRows(2500, `status = 'sent'`)
 	r.requireNumbered("K", 2500)
 	r.awaitRows(2, `status = 'scheduled'`)
-	assert.Equal(t, "2020-01-01T00:00:00.000000Z", header(r.sink.messages()[0], sinks.HeaderDueAt))
+	first := r.sink.messages()[0]
+	assert.Equal(t, header(first, sinks.HeaderCreatedAt), header(first, sinks.HeaderDueAt), "it was not due before it was written")
 
 	r.exec(`UPDATE outbox.messages SET deliver_at = NULL WHERE deliver_at = 'infinity'`)
 	r.awaitRows(2501, `status = 'sent'`)

@@ -31,7 +31,9 @@ func messageOf(row *rules.Row) (sinks.Message, error) {
 		sinks.Header{Name: sinks.HeaderCreatedAt, Value: formatTime(row.CreatedAt)},
 		sinks.Header{Name: sinks.HeaderSHA256, Value: hex.EncodeToString(digest[:])})
 	if !row.DueAt.IsZero() {
-		headers = append(headers, sinks.Header{Name: sinks.HeaderDueAt, Value: formatTime(row.DueAt)})
+		// Inboxes count a message's age from this, and would park a new row with an old deliver_at.
+		due := slices.MaxFunc([]time.Time{row.DueAt, row.CreatedAt}, time.Time.Compare)
+		headers = append(headers, sinks.Header{Name: sinks.HeaderDueAt, Value: formatTime(due)})
 	}
 	if row.Replays > 0 {
 		headers = append(headers, sinks.Header{Name: sinks.HeaderReplay, Value: strconv.Itoa(row.Replays)})

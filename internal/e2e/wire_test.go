@@ -27,6 +27,7 @@ func TestWireFormat(t *testing.T) {
 			},
 		}, {Text: new("bare")}, {Text: new("scheduled"), DeliverAt: due}}
 		ids := r.Commit(rows...)
+		r.Exec(`UPDATE outbox.Messages SET created_at = deliver_at - interval '1 hour' WHERE deliver_at IS NOT NULL`)
 		r.Start("TZ=Asia/Tokyo")
 		r.AwaitRows(len(rows), `status = 'sent'`)
 		got := r.Messages()
