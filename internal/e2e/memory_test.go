@@ -43,7 +43,7 @@ func commitMebibytes(r *rig.Rig, n int) {
 	_, err := w.Exec(ctx, `SELECT set_config(name, 'lz4', true) FROM pg_settings
 		WHERE name = 'default_toast_compression' AND 'lz4' = ANY (enumvals)`)
 	require.NoError(r.T, err)
-	_, err = w.Exec(ctx, `INSERT INTO outbox.Messages (id, topic, key, payload_binary)
+	_, err = w.Exec(ctx, `INSERT INTO outbox.messages (id, topic, key, payload_binary)
 		SELECT id::uuid, $1, key, $2::bytea || convert_to(id, 'UTF8') FROM unnest($3::text[], $4::text[]) u (id, key)`,
 		r.Topic, filler, ids, keys)
 	require.NoError(r.T, err)

@@ -50,12 +50,12 @@ func TestOrderFollowsTheEntityLockNotTheStartOfTheTransaction(t *testing.T) {
 			require.NoError(t, err)
 			ids = append(ids, r.Insert(w, rig.Following(1, "K")...)...)
 			// As a writer would that stamps rows with the start of its transaction.
-			_, err = w.Exec(t.Context(), `UPDATE outbox.Messages SET created_at = now() WHERE id = $1`, ids[len(ids)-1])
+			_, err = w.Exec(t.Context(), `UPDATE outbox.messages SET created_at = now() WHERE id = $1`, ids[len(ids)-1])
 			require.NoError(t, err)
 			require.NoError(t, w.End(t.Context(), audit.Committed))
 		}
 		require.True(t, rig.Value[bool](r, `SELECT age(second.xmin) > age(first.xmin) AND second.created_at < first.created_at
-			FROM outbox.Messages first, outbox.Messages second WHERE first.id = $1 AND second.id = $2`, ids[0], ids[1]),
+			FROM outbox.messages first, outbox.messages second WHERE first.id = $1 AND second.id = $2`, ids[0], ids[1]),
 			"both time and transaction id must point the wrong way")
 
 		r.Start()
@@ -75,8 +75,8 @@ func TestADeadMessageHoldsItsKeyUntilRetriedOrDeleted(t *testing.T) {
 		assert.Equal(t, 100, r.Audit(2+2*followers).Arrived)
 		assert.Equal(t, 2*followers, r.Count(`status = 'held' AND attempts = 0`))
 
-		r.Exec(`UPDATE outbox.Messages SET topic = $1, status = 'pending' WHERE id = $2`, r.Topic, heads[0])
-		r.Exec(`DELETE FROM outbox.Messages WHERE id = $1`, heads[1])
+		r.Exec(`UPDATE outbox.messages SET topic = $1, status = 'pending' WHERE id = $2`, r.Topic, heads[0])
+		r.Exec(`DELETE FROM outbox.messages WHERE id = $1`, heads[1])
 		r.Removed[heads[1]] = "discarded"
 		r.Commit(rig.Row{Key: "retried"}, rig.Row{Key: "deleted"})
 		r.Audit(0)

@@ -47,7 +47,7 @@ func oversized(kind string) []badRow {
 func requireDead(r *rig.Rig, id string, bad badRow) {
 	r.T.Helper()
 	require.Regexp(r.T, "^dead 1 .*("+bad.reason+")",
-		rig.Value[string](r, `SELECT concat_ws(' ', status, attempts, last_error) FROM outbox.Messages WHERE id = $1`, id), bad.name)
+		rig.Value[string](r, `SELECT concat_ws(' ', status, attempts, last_error) FROM outbox.messages WHERE id = $1`, id), bad.name)
 }
 
 func TestOnlyTheBadRowOfABatchIsCharged(t *testing.T) {

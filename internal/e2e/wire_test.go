@@ -27,7 +27,7 @@ func TestWireFormat(t *testing.T) {
 			},
 		}, {Text: new("bare")}, {Text: new("scheduled"), DeliverAt: due}}
 		ids := r.Commit(rows...)
-		r.Exec(`UPDATE outbox.Messages SET created_at = deliver_at - interval '1 hour' WHERE deliver_at IS NOT NULL`)
+		r.Exec(`UPDATE outbox.messages SET created_at = deliver_at - interval '1 hour' WHERE deliver_at IS NOT NULL`)
 		r.Start("TZ=Asia/Tokyo")
 		r.AwaitRows(len(rows), `status = 'sent'`)
 		got := r.Messages()
@@ -36,7 +36,7 @@ func TestWireFormat(t *testing.T) {
 		for i, id := range ids {
 			m := got[id]
 			want := map[string]string{
-				"outbox-seq":    rig.Value[string](r, `SELECT seq::text FROM outbox.Messages WHERE id = $1`, id),
+				"outbox-seq":    rig.Value[string](r, `SELECT seq::text FROM outbox.messages WHERE id = $1`, id),
 				"outbox-sha256": fmt.Sprintf("%x", sha256.Sum256(rows[i].Body())),
 			}
 			if r.Kind == rig.Kafka {
@@ -56,7 +56,7 @@ func TestWireFormat(t *testing.T) {
 					rig.Kafka:    {"type": "order.created", "content-type": "application/json"},
 				}[r.Kind])
 			}
-			takeTime(t, m.Headers, "outbox-created-at", rig.Value[time.Time](r, `SELECT created_at FROM outbox.Messages WHERE id = $1`, id))
+			takeTime(t, m.Headers, "outbox-created-at", rig.Value[time.Time](r, `SELECT created_at FROM outbox.messages WHERE id = $1`, id))
 			if !rows[i].DeliverAt.IsZero() {
 				takeTime(t, m.Headers, "outbox-due-at", due)
 			}

@@ -84,7 +84,7 @@ func (r *Rig) explainFailure() {
 	defer cancel()
 	var table string
 	err := r.DB.QueryRow(ctx, `SELECT coalesce(string_agg(s::text, E'\n'), '') FROM (
-		SELECT status, attempts, count(*), left(min(last_error), 300) FROM outbox.Messages GROUP BY 1, 2) s`).Scan(&table)
+		SELECT status, attempts, count(*), left(min(last_error), 300) FROM outbox.messages GROUP BY 1, 2) s`).Scan(&table)
 	r.T.Logf("rows by status and attempts (error: %v):\n%s", err, table)
 	for _, relay := range r.Relays[max(0, len(r.Relays)-3):] {
 		log := relay.Log()
@@ -109,7 +109,7 @@ func Value[T any](r *Rig, sql string, args ...any) (v T) {
 // Count counts the messages that meet a condition.
 func (r *Rig) Count(where string) int {
 	r.T.Helper()
-	return Value[int](r, `SELECT count(*) FROM outbox.Messages WHERE `+where)
+	return Value[int](r, `SELECT count(*) FROM outbox.messages WHERE `+where)
 }
 
 // AwaitRows waits until exactly n messages meet a condition.
@@ -142,9 +142,9 @@ func (r *Rig) Audit(parked int) audit.Verdict {
 	r.T.Helper()
 	Await(r.T, fmt.Sprint("all but ", parked, " parked rows to be sent"), func() bool {
 		return Value[bool](r, `SELECT count(*) <= $1 AND count(*) FILTER (WHERE status = 'pending') = 0
-			FROM outbox.Messages WHERE status <> 'sent'`, parked)
+			FROM outbox.messages WHERE status <> 'sent'`, parked)
 	})
-	statuses := Value[map[string]string](r, `SELECT coalesce(json_object_agg(id, status), '{}') FROM outbox.Messages WHERE status <> 'sent'`)
+	statuses := Value[map[string]string](r, `SELECT coalesce(json_object_agg(id, status), '{}') FROM outbox.messages WHERE status <> 'sent'`)
 	maps.Copy(statuses, r.Removed)
 	r.read(func(broker.Message) {})
 	verdict := audit.Judge(&r.Log, r.Arrivals, statuses)
