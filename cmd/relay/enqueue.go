@@ -5,19 +5,22 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/spf13/cobra"
 
+	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 	"github.com/outboxrelay/outbox-relay/outbox"
 )
 
 func enqueueCommand() *cobra.Command {
 	var (
-		message   = outbox.Message{Headers: map[string]string{}}
+		message   outbox.Message
+		headers   []string
 		payload   string
 		tombstone bool
 	)
@@ -31,6 +34,9 @@ func enqueueCommand() *cobra.Command {
 			if message.Destination, err = ownDestination(message.Destination); err != nil {
 				return err
 			}
+			if message.Headers, err = parseHeaders(headers); err != nil {
+				return err
+			}
 			switch {
 			case message.Topic == "":
 				return errors.New("give a --topic; see `relay enqueue --help`")
@@ -41,7 +47,7 @@ func enqueueCommand() *cobra.Command {
 					return err
 				}
 			}
-			id, err := enqueueOne(cmd.Context(), message)
+			id, err := enqueueOne(cmd.Context(), message, cmd.ErrOrStderr())
 			if err != nil {
 				return err
 			}
@@ -56,14 +62,7 @@ func enqueueCommand() *cobra.Command {
 	flags.StringVar(&message.Key, "key", "", "the ordering key")
 	flags.StringVar(&payload, "payload", "", "the body")
 	flags.BoolVar(&tombstone, "tombstone", false, "send no body")
-	flags.Func("header", "a header as `name=value`; repeat it for more", func(text string) error {
-		name, value, found := strings.Cut(text, "=")
-		if !found || strings.TrimSpace(name) == "" {
-			return errors.New("expected name=value")
-		}
-		message.Headers[strings.TrimSpace(name)] = value
-		return nil
-	})
+	flags.StringArrayVar(&headers, "header", nil, "a header as `name=value`; repeat it for more")
 	flags.StringVar(&message.Type, "type", "", "the kind of event")
 	flags.StringVar(&message.ContentType, "content-type", "", "the body's format")
 	flags.StringVar(&message.Destination, "destination", "", "which relays send it "+ownDestinationHelp)
@@ -73,6 +72,18 @@ func enqueueCommand() *cobra.Command {
 	flags.Func("expires-at", "not after this `time`, or this long from now", timeFlag(&message.ExpiresAt, 1))
 	cmd.MarkFlagsMutuallyExclusive("payload", "tombstone")
 	return cmd
+}
+
+func parseHeaders(texts []string) (map[string]string, error) {
+	headers := map[string]string{}
+	for _, text := range texts {
+		name, value, found := strings.Cut(text, "=")
+		if name = strings.TrimSpace(name); !found || name == "" {
+			return nil, fmt.Errorf("--header %.60q: expected name=value", text)
+		}
+		headers[name] = value
+	}
+	return headers, nil
 }
 
 func readPayload(stdin io.Reader) ([]byte, error) {
@@ -87,7 +98,20 @@ func readPayload(stdin io.Reader) ([]byte, error) {
 	return payload, err
 }
 
-func enqueueOne(ctx context.Context, message outbox.Message) (id string, err error) {
+// warnIfStranded does not refuse, since a test may mean it.
+func warnIfStranded(ctx context.Context, stderr io.Writer, a *admin.Admin, m outbox.Message) {
+	if !m.ExpiresAt.IsZero() && (m.ExpiresAt.Before(time.Now()) || !m.ExpiresAt.After(m.DeliverAt)) {
+		_, _ = fmt.Fprintln(stderr, "relay: warning: the message expires before it can be sent")
+	}
+	// A writer's role may not be allowed to look.
+	if names, _, err := a.Destinations(ctx); err == nil && !slices.Contains(names, m.Destination) {
+		if nearest := admin.Nearest(m.Destination, names); nearest != "" {
+			_, _ = fmt.Fprintf(stderr, "relay: warning: the destination %s is new; did you mean %s?\n", term.Word(m.Destination), term.Word(nearest))
+		}
+	}
+}
+
+func enqueueOne(ctx context.Context, message outbox.Message, stderr io.Writer) (id string, err error) {
 	pool, err := connectDatabase(ctx, "outbox")
 	if err != nil {
 		return "", err
@@ -95,6 +119,7 @@ func enqueueOne(ctx context.Context, message outbox.Message) (id string, err err
 	defer pool.Close()
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
 	defer cancel()
+	warnIfStranded(ctx, stderr, admin.New(pool), message)
 	err = pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error {
 		ids, err := outbox.Enqueue(ctx, tx, message)
 		if err == nil {

@@ -40,16 +40,6 @@ func withAdmin(cmd *cobra.Command, use func(context.Context, *admin.Admin) error
 	return use(cmd.Context(), admin.New(pool))
 }
 
-// refuseEmptyFlags keeps an unset shell variable from widening a filter.
-func refuseEmptyFlags(cmd *cobra.Command, _ []string) error {
-	for _, name := range []string{"destination", "status", "topic", "error"} {
-		if flag := cmd.Flags().Lookup(name); flag != nil && flag.Changed && (flag.Value.String() == "" || flag.Value.String() == "[]") {
-			return fmt.Errorf("--%s is empty: give it a value, or leave it out", name)
-		}
-	}
-	return nil
-}
-
 func completeDestinations(cmd *cobra.Command, _ []string, _ string) ([]string, cobra.ShellCompDirective) {
 	ctx, cancel := context.WithTimeout(cmd.Context(), 3*time.Second)
 	defer cancel()

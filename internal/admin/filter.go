@@ -27,6 +27,11 @@ type Filter struct {
 	Error string `json:"error,omitempty"`
 }
 
+// narrowsIDs tells whether a message that exists can fail the filter, whatever its status.
+func (f Filter) narrowsIDs() bool {
+	return f.Destination != "" || f.Topic != "" || f.Key != nil || !f.Since.IsZero() || !f.Until.IsZero() || f.Reason != nil || f.Error != ""
+}
+
 // ParseID reads a message id as people paste it, and returns its usual form.
 func ParseID(text string) (string, error) {
 	id, err := uuid.Parse(strings.Trim(text, " \t\r\n\"',\uFEFF"))

@@ -165,9 +165,13 @@ func (a *Admin) planIDs(ctx context.Context, p *Plan) error {
 			why[m.ID] = "it expired at " + term.Time(m.ExpiresAt)
 		}
 	}
+	missing := "no such message was found"
+	if anyStatus.narrowsIDs() {
+		missing = "no message with this id matches the filter"
+	}
 	for _, id := range p.filter.IDs {
 		if taken[id] == "" {
-			p.Refused = append(p.Refused, Refusal{id, cmp.Or(why[id], "no such message was found")})
+			p.Refused = append(p.Refused, Refusal{id, cmp.Or(why[id], missing)})
 		}
 	}
 	return nil
