@@ -1,6 +1,7 @@
 package main
 
 import (
+	"strings"
 	"testing"
 	"time"
 
@@ -23,4 +24,21 @@ func TestTimesAsPeopleTypeThem(t *testing.T) {
 		_, err := parseTime(text, now, -1)
 		assert.Error(t, err, text)
 	}
+}
+
+func FuzzATimeFlagNeverLosesItsLimit(f *testing.F) {
+	for _, seed := range []string{"2h ago", "106751d", "-106752d", "99999999999w", "2026-03-01 10:30:00+01", "0002-01-01T00:00+14", "now"} {
+		f.Add(seed)
+	}
+	now := time.Date(2026, 3, 1, 11, 30, 0, 0, time.UTC)
+	f.Fuzz(func(t *testing.T, text string) {
+		got, err := parseTime(text, now, -1)
+		if err != nil {
+			return
+		}
+		assert.False(t, got.IsZero(), "a zero time reads as no limit")
+		if !strings.Contains(text, "-") {
+			assert.False(t, got.After(now), "a duration wrapped around")
+		}
+	})
 }
