@@ -1,0 +1,53 @@
+package e2e
+
+import (
+	"context"
+	"encoding/json"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/outboxrelay/outbox-relay/internal/e2e/rig"
+	"github.com/outboxrelay/outbox-relay/sinks"
+)
+
+func TestARelayKilledAfterPrintingLosesAndReordersNothing(t *testing.T) {
+	t.Parallel()
+	var r *rig.Rig
+	seen := 0
+	r = rig.OnTopic(t, "t", func(context.Context) ([]sinks.Message, error) {
+		fresh := printed(r.Relays)[seen:]
+		seen += len(fresh)
+		return fresh, nil
+	}, "RELAY_SINK=stdout")
+	const rows = 20
+	r.Commit(rig.Spread(rows, "k", 5)...)
+	lock := r.Begin()
+	_, err := lock.Exec(t.Context(), `SELECT FROM outbox.messages FOR UPDATE`) // keeps the relay from marking
+	require.NoError(t, err)
+
+	relay := r.Start()
+	rig.Await(t, "a printed message", func() bool { return len(printed(r.Relays)) > 0 })
+	require.NoError(t, relay.Kill())
+	r.Exec(`SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE usename = $1`, relay.Role)
+	require.NoError(t, lock.Rollback(t.Context()))
+	require.Equal(t, rows, r.Count(`status = 'pending'`))
+
+	r.Start()
+	assert.Positive(t, r.Audit(0).Duplicates)
+}
+
+// printed picks the messages from among the relays' log lines.
+func printed(relays []*rig.Relay) (messages []sinks.Message) {
+	for _, relay := range relays {
+		for text := range strings.Lines(relay.Log()) {
+			var line struct{ ID, Topic, Key, Payload string }
+			if json.Unmarshal([]byte(text), &line) == nil && line.Topic != "" {
+				messages = append(messages, sinks.Message{ID: line.ID, Topic: line.Topic, Key: line.Key, HasKey: true, Body: []byte(line.Payload)})
+			}
+		}
+	}
+	return messages
+}
