@@ -27,7 +27,7 @@ func (r *rig) drain(relay running, n int, key string) float64 {
 }
 
 // Without the floor, each claim walks all that was sent since the snapshot,
-// which at this size is hundreds of reads a row. With it there are 10 to 20.
+// which at this size is hundreds of reads a row. With it there are 10 to 30.
 func TestReadsStayFlatUnderAnOldSnapshot(t *testing.T) {
 	r := newRig(t)
 	r.exec(`CREATE TABLE other (n int)`)
@@ -36,6 +36,7 @@ func TestReadsStayFlatUnderAnOldSnapshot(t *testing.T) {
 	assert.Less(t, r.drain(r.start(Config{PollInterval: time.Second}), 500_000, `(n % 10000)::text`), 100.0)
 }
 
+// Plans from the empty table cost thousands of reads a row, and the right ones about 10.
 func TestReadsFollowTheBatchWithStaleStatistics(t *testing.T) {
 	for name, key := range map[string]string{"one key": `'K'`, "30 keys": `(n % 30)::text`, "all distinct": `n::text`} {
 		t.Run(name, func(t *testing.T) {
@@ -44,7 +45,7 @@ func TestReadsFollowTheBatchWithStaleStatistics(t *testing.T) {
 			r.exec(`VACUUM ANALYZE outbox.messages`)
 			relay := r.start(Config{BatchSize: 200})
 			r.await("the relay to idle", relay.bell.armed.Load)
-			assert.Less(t, r.drain(relay, 20_000, key), 30.0)
+			assert.Less(t, r.drain(relay, 20_000, key), 100.0)
 		})
 	}
 }

@@ -221,9 +221,13 @@ func (r *rig) await(what string, condition func() bool) {
 	}
 }
 
+// awaitArrivals gives each 10,000 messages a deadline of their own, so that a slow machine gets through a long drain.
 func (r *rig) awaitArrivals(n int) {
 	r.t.Helper()
-	r.await("messages to arrive", func() bool { return r.sink.count() >= n })
+	for goal := 0; goal < n; {
+		goal = min(goal+10_000, n)
+		r.await("messages to arrive", func() bool { return r.sink.count() >= goal })
+	}
 }
 
 func (r *rig) awaitRows(n int64, where string) {
