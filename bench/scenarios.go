@@ -111,7 +111,7 @@ func (o options) scenarios() []scenario {
 
 // variations change one thing each from the base case.
 func (o options) variations(kind brokerKind, base workload) []scenario {
-	live := messages(o.scaled(2000))
+	live, large := messages(o.scaled(2000)), messages(o.scaled(200)).sized(256<<10)
 	return []scenario{
 		drainScenario(kind, "4kib", messages(max(2, base.count/6)).sized(4<<10)),
 		drainScenario(kind, "256kib", messages(o.scaled(200)).sized(256<<10)),
@@ -128,8 +128,14 @@ func (o options) variations(kind brokerKind, base workload) []scenario {
 				relayLive("3-relays", live, 1000, 3),
 				relayLive(nameDeleting, live, 1000, 1, "RELAY_RETENTION=none"),
 				relayLive("100-keys", live.keyed(100), 1000, 1),
+				relayLive("one-key", live.keyed(1), 1000, 1),
 				relayLive("4kib", live.sized(4<<10), 1000, 1),
 			},
+		},
+		{
+			name: string(kind) + "-live-256kib", broker: kind, headline: p99,
+			about:      fmt.Sprintf("From commit to arrival, for %s messages of 256 KiB at 100 a second", comma(large.count)),
+			contenders: []contender{relayLive(nameRelay, large, 100, 1)},
 		},
 		drainScenario(kind, "delay-drain", base).delayed(),
 		liveScenario(kind, "delay-live", o.scaled(1500), 1000).delayed(),
