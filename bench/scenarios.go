@@ -114,7 +114,7 @@ func (o options) variations(kind brokerKind, base workload) []scenario {
 	live, large := messages(o.scaled(2000)), messages(o.scaled(200)).sized(256<<10)
 	return []scenario{
 		drainScenario(kind, "4kib", messages(max(2, base.count/6)).sized(4<<10)),
-		drainScenario(kind, "256kib", messages(o.scaled(200)).sized(256<<10)),
+		drainScenario(kind, "256kib", large),
 		{
 			name: string(kind) + "-relays", broker: kind, headline: rate,
 			about:      base.String() + ", with one relay and with three",

@@ -31,15 +31,22 @@ func messageOf(row *rules.Row) (sinks.Message, error) {
 		sinks.Header{Name: sinks.HeaderCreatedAt, Value: formatTime(row.CreatedAt)},
 		sinks.Header{Name: sinks.HeaderSHA256, Value: hex.EncodeToString(digest[:])})
 	if !row.DueAt.IsZero() {
-		// Inboxes count a message's age from this, and would park a new row with an old deliver_at.
-		due := slices.MaxFunc([]time.Time{row.DueAt, row.CreatedAt}, time.Time.Compare)
-		headers = append(headers, sinks.Header{Name: sinks.HeaderDueAt, Value: formatTime(due)})
+		headers = append(headers, sinks.Header{Name: sinks.HeaderDueAt, Value: formatTime(sendableAt(row))})
 	}
 	if row.Replays > 0 {
 		headers = append(headers, sinks.Header{Name: sinks.HeaderReplay, Value: strconv.Itoa(row.Replays)})
 	}
 	message.Headers = headers
 	return message, nil
+}
+
+// sendableAt is never before the row was written. Inboxes count a message's age
+// from it, and would park a new row with an old deliver_at.
+func sendableAt(row *rules.Row) time.Time {
+	if row.DueAt.After(row.CreatedAt) {
+		return row.DueAt
+	}
+	return row.CreatedAt
 }
 
 func formatTime(t time.Time) string { return t.UTC().Format(timeFormat) }

@@ -128,7 +128,7 @@ func (p *pass) send(ctx context.Context, rows []rules.Row, wave []int, databaseN
 		}
 		counts[results[n].Outcome]++
 		if row := &rows[wave[n]]; results[n].Outcome == sinks.Confirmed && row.Replays == 0 {
-			p.metrics.Latency.Observe(max(0, min(now.Sub(row.CreatedAt), now.Sub(row.DueAt))).Seconds())
+			p.metrics.Latency.Observe(max(0, now.Sub(sendableAt(row))).Seconds())
 		}
 	}
 	for outcome, n := range counts {

@@ -30,8 +30,7 @@ func TestARelayKilledAfterPrintingLosesAndReordersNothing(t *testing.T) {
 
 	relay := r.Start()
 	rig.Await(t, "a printed message", func() bool { return len(printed(r.Relays)) > 0 })
-	require.NoError(t, relay.Kill())
-	r.Exec(`SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE usename = $1`, relay.Role)
+	r.KillWithSessions(relay)
 	require.NoError(t, lock.Rollback(t.Context()))
 	require.Equal(t, rows, r.Count(`status = 'pending'`))
 

@@ -87,6 +87,7 @@ func (s *Sink) fetchTopics(ctx context.Context, client *kgo.Client, names []stri
 	resp, err := ask(ctx, client, func(ctx context.Context) (*kmsg.MetadataResponse, error) {
 		req := kmsg.NewPtrMetadataRequest()
 		req.AllowAutoTopicCreation = s.createTopics
+		req.Topics = []kmsg.MetadataRequestTopic{} // nil would ask for every topic
 		for _, name := range names {
 			req.Topics = append(req.Topics, kmsg.MetadataRequestTopic{Topic: &name})
 		}

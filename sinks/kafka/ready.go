@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
-	"github.com/twmb/franz-go/pkg/kmsg"
 )
 
 // readyFor is how long Ready trusts the cluster's last answer.
@@ -78,13 +77,5 @@ func (s *Sink) checkLogin(ctx context.Context) error {
 
 func (s *Sink) ping(ctx context.Context, client *kgo.Client) error {
 	s.seeds.update(client)
-	resp, err := ask(ctx, client, func(ctx context.Context) (*kmsg.MetadataResponse, error) {
-		req := kmsg.NewPtrMetadataRequest()
-		req.Topics = []kmsg.MetadataRequestTopic{} // nil would ask for every topic
-		return req.RequestWith(ctx, client)
-	})
-	if err == nil {
-		s.seeds.learn(resp.Brokers)
-	}
-	return err
+	return s.fetchTopics(ctx, client, nil, nil)
 }

@@ -10,15 +10,20 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 )
 
+func sinkOnFirstBroker(t *testing.T, brokers int) (*kfake.Cluster, *Sink) {
+	t.Helper()
+	cluster, err := kfake.NewCluster(kfake.NumBrokers(brokers))
+	require.NoError(t, err)
+	t.Cleanup(cluster.Close)
+	sink, err := New(Config{Brokers: cluster.ListenAddrs()[:1]})
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, sink.Close()) })
+	return cluster, sink
+}
+
 func TestReadyAsksAgainWhenAFailedPublishClosesItsClient(t *testing.T) {
 	t.Parallel()
-	cluster, err := kfake.NewCluster(kfake.NumBrokers(1))
-	require.NoError(t, err)
-	defer cluster.Close()
-	sink, err := New(Config{Brokers: cluster.ListenAddrs()})
-	require.NoError(t, err)
-	defer func() { require.NoError(t, sink.Close()) }()
-
+	cluster, sink := sinkOnFirstBroker(t, 1)
 	cluster.ControlKey(int16(kmsg.Metadata), func(kmsg.Request) (kmsg.Response, error, bool) {
 		sink.markLost()
 		return nil, nil, true

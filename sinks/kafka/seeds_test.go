@@ -6,19 +6,13 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
-	"github.com/twmb/franz-go/pkg/kfake"
 	"github.com/twmb/franz-go/pkg/kgo"
 )
 
 // Learnt addresses would crowd out the listed one, which alone finds a cluster that has moved.
 func TestLearntSeedsAreFewAndServeOnlyTheFirstConnection(t *testing.T) {
 	t.Parallel()
-	cluster, err := kfake.NewCluster(kfake.NumBrokers(6))
-	require.NoError(t, err)
-	defer cluster.Close()
-	sink, err := New(Config{Brokers: cluster.ListenAddrs()[:1]})
-	require.NoError(t, err)
-	defer func() { require.NoError(t, sink.Close()) }()
+	_, sink := sinkOnFirstBroker(t, 6)
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()
 	require.NoError(t, sink.Ready(ctx))

@@ -46,6 +46,14 @@ func (o oneTopic) Read(ctx context.Context, each func(broker.Message)) error {
 	return err
 }
 
+// KillWithSessions kills a relay whose mark may be waiting for a lock. Its
+// session would find out only after the wait, and finish the mark first.
+func (r *Rig) KillWithSessions(relay *Relay) {
+	r.T.Helper()
+	require.NoError(r.T, relay.Kill())
+	r.Exec(`SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE usename = $1`, relay.Role)
+}
+
 // SurviveKills kills one relay after another while each holds a claim and has
 // published what it has not marked, and then audits. link is the relays' way
 // to the broker.
@@ -71,9 +79,7 @@ func (r *Rig) SurviveKills(link *testenv.Proxy) audit.Verdict {
 		link.Thaw()
 		Await(r.T, "a publish", func() bool { r.Messages(); return len(r.Arrivals) > before })
 
-		require.NoError(r.T, relay.Kill())
-		// Its session would find out only after the wait, and finish the mark first.
-		r.Exec(`SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE usename = $1`, relay.Role)
+		r.KillWithSessions(relay)
 		require.NoError(r.T, lock.Rollback(r.T.Context()))
 		require.Equal(r.T, rows, r.Count(`status <> 'sent'`), "the kill must come between a publish and its mark")
 	}
