@@ -13,7 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/outboxrelay/outbox-relay/internal/parked"
+	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -32,14 +32,14 @@ func inboxCommand() *cobra.Command {
 	return cmd
 }
 
-func withInbox(cmd *cobra.Command, use func(context.Context, parked.Store) error) error {
+func withInbox(cmd *cobra.Command, use func(context.Context, inboxdb.Store) error) error {
 	pool, err := connectDatabase(cmd.Context(), "inbox")
 	if err != nil {
 		return err
 	}
 	defer pool.Close()
-	err = use(cmd.Context(), parked.New(pool))
-	if errors.Is(err, parked.ErrNotFound) {
+	err = use(cmd.Context(), inboxdb.New(pool, inboxdb.DefaultSchema))
+	if errors.Is(err, inboxdb.ErrNotFound) {
 		return exitWith(exitNotFound, fmt.Errorf("%w; see `relay inbox list`", err))
 	}
 	return err
@@ -62,13 +62,13 @@ func parkedIDs(args []string) ([]int64, error) {
 	return slices.Compact(ids), nil
 }
 
-func addParkedFilter(cmd *cobra.Command, filter *parked.Filter) {
+func addParkedFilter(cmd *cobra.Command, filter *inboxdb.Filter) {
 	cmd.Flags().StringVar(&filter.Consumer, "consumer", "", "only this consumer's messages")
-	cmd.Flags().StringVar(&filter.Reason, "reason", "", "only those parked as one of: "+strings.Join(parked.Reasons, ", "))
+	cmd.Flags().StringVar(&filter.Reason, "reason", "", "only those parked as one of: "+strings.Join(inboxdb.Reasons, ", "))
 	cmd.PreRunE = func(cmd *cobra.Command, _ []string) error {
 		filter.Reason = strings.ReplaceAll(strings.ToLower(strings.TrimSpace(filter.Reason)), "-", "_")
-		if cmd.Flags().Changed("reason") && !slices.Contains(parked.Reasons, filter.Reason) {
-			return fmt.Errorf("--reason is %.80q: expected one of %s", filter.Reason, strings.Join(parked.Reasons, ", "))
+		if cmd.Flags().Changed("reason") && !slices.Contains(inboxdb.Reasons, filter.Reason) {
+			return fmt.Errorf("--reason is %.80q: expected one of %s", filter.Reason, strings.Join(inboxdb.Reasons, ", "))
 		}
 		if cmd.Flags().Changed("consumer") && filter.Consumer == "" {
 			return errors.New("--consumer is empty: name one, or leave the flag out for all")
@@ -78,7 +78,7 @@ func addParkedFilter(cmd *cobra.Command, filter *parked.Filter) {
 }
 
 func inboxRetryCommand() *cobra.Command {
-	var filter parked.Filter
+	var filter inboxdb.Filter
 	cmd := &cobra.Command{
 		Use:   "retry {ID... | --reason REASON}",
 		Short: "Have a consumer run parked messages again",
@@ -94,7 +94,7 @@ func inboxRetryCommand() *cobra.Command {
 					return fmt.Errorf("%w, or give --reason", err)
 				}
 			}
-			return withInbox(cmd, func(ctx context.Context, store parked.Store) error {
+			return withInbox(cmd, func(ctx context.Context, store inboxdb.Store) error {
 				result, err := store.Retry(ctx, filter)
 				if err != nil {
 					return err
@@ -126,7 +126,7 @@ func inboxDiscardCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return withInbox(cmd, func(ctx context.Context, store parked.Store) error {
+			return withInbox(cmd, func(ctx context.Context, store inboxdb.Store) error {
 				discarded, err := store.Discard(ctx, ids)
 				if err != nil {
 					return err
@@ -155,7 +155,7 @@ func inboxExpireCommand() *cobra.Command {
 		Long:  "Delete the claims that are older than inbox.settings.retention, in small batches.\nGo consumers do this by themselves. For others, run it daily.",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return withInbox(cmd, func(ctx context.Context, store parked.Store) error {
+			return withInbox(cmd, func(ctx context.Context, store inboxdb.Store) error {
 				result, err := store.Expire(ctx)
 				if err != nil {
 					return fmt.Errorf("after deleting %s: %w", term.Plural(result.Deleted, "claim"), err)

@@ -9,7 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/outboxrelay/outbox-relay/internal/parked"
+	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -17,7 +17,7 @@ const mostParkedListed, mostBodyShown = 1000, 4096
 
 func inboxListCommand() *cobra.Command {
 	var (
-		filter parked.Filter
+		filter inboxdb.Filter
 		after  int64
 		limit  int
 	)
@@ -29,7 +29,7 @@ func inboxListCommand() *cobra.Command {
 			if limit < 1 || limit > mostParkedListed {
 				return fmt.Errorf("--limit is %d: expected 1 to %d, and --after for the next page", limit, mostParkedListed)
 			}
-			return withInbox(cmd, func(ctx context.Context, store parked.Store) error {
+			return withInbox(cmd, func(ctx context.Context, store inboxdb.Store) error {
 				page, err := store.List(ctx, filter, after, limit)
 				if err != nil {
 					return err
@@ -44,7 +44,7 @@ func inboxListCommand() *cobra.Command {
 	return cmd
 }
 
-func printParkedPage(w io.Writer, page parked.Page) error {
+func printParkedPage(w io.Writer, page inboxdb.Page) error {
 	if len(page.Messages) == 0 {
 		_, err := fmt.Fprintln(w, "No parked messages found.")
 		return err
@@ -63,7 +63,7 @@ func printParkedPage(w io.Writer, page parked.Page) error {
 }
 
 // parkedNext says who or what a message is waiting for.
-func parkedNext(m parked.Summary) string {
+func parkedNext(m inboxdb.Summary) string {
 	switch {
 	case m.RunAfter == nil:
 		return "operator"
@@ -84,7 +84,7 @@ func inboxShowCommand() *cobra.Command {
 			} else if len(ids) > 1 {
 				return errors.New("show takes one id")
 			}
-			return withInbox(cmd, func(ctx context.Context, store parked.Store) error {
+			return withInbox(cmd, func(ctx context.Context, store inboxdb.Store) error {
 				m, err := store.Get(ctx, ids[0])
 				if err != nil {
 					return err
@@ -95,7 +95,7 @@ func inboxShowCommand() *cobra.Command {
 	}
 }
 
-func printParked(w io.Writer, m parked.Message) error {
+func printParked(w io.Writer, m inboxdb.Message) error {
 	table := term.NewTable(w)
 	table.Row("id", m.ID)
 	table.Row("consumer", m.Consumer)

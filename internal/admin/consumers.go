@@ -2,13 +2,14 @@ package admin
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
-	"time"
 
-	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -19,38 +20,30 @@ func ConsumerEvents(ctx context.Context, inbox *pgxpool.Pool, id string) ([]Even
 	if err != nil {
 		return nil, err
 	}
-	var (
-		events                  []Event
-		at                      time.Time
-		consumer, reason, cause string
-	)
-	add := func(step, text string) {
-		events = append(events, Event{Step: step, Evidence: true, At: at, Text: text})
-	}
-	var expiredThrough time.Time
-	err = New(inbox).transact(ctx, reading, func(b *pgx.Batch) {
-		eachRow(b.Queue(`SELECT claimed_at, consumer FROM inbox.claims WHERE message_id = $1 ORDER BY consumer LIMIT $2`, id, maxPage),
-			[]any{instant{&at}, &consumer}, func() { add("processed", "by "+consumer) })
-		eachRow(b.Queue(`SELECT parked_at, consumer, reason, coalesce(error, '') FROM inbox.parked WHERE message_id = $1 ORDER BY consumer LIMIT $2`, id, maxPage),
-			[]any{instant{&at}, &consumer, &reason, &cause}, func() {
-				if cause != "" {
-					cause = ": " + cause
-				}
-				add("parked", fmt.Sprintf("by %s (%s)%s", consumer, reason, cause))
-			})
-		oneRow(b.Queue(`SELECT expired_through FROM inbox.settings`), instant{&expiredThrough})
-	})
-	if err != nil {
+	records, err := inboxdb.New(inbox, inboxdb.DefaultSchema).History(ctx, id)
+	if pgErr, ok := errors.AsType[*pgconn.PgError](err); ok && pgErr.Code == "42501" {
+		return nil, fmt.Errorf("%w; docs/schema.md lists the grants that readers and operators need", pgErr)
+	} else if err != nil {
 		return nil, err
 	}
-	if len(events) == 0 {
-		text := "no consumer in that database has processed or parked it"
-		if expiredThrough.After(earliest) {
-			text += " since " + term.Time(expiredThrough) + "; older claims are gone"
+	var events []Event
+	nothing := "no consumer in that database has processed or parked it"
+	for _, r := range records {
+		text := "by " + r.Consumer
+		switch r.Step {
+		case "expired":
+			nothing += " since " + term.Time(r.At.UTC()) + "; older claims are gone"
+			continue
+		case "parked":
+			if text += " (" + r.Reason + ")"; r.Error != "" {
+				text += ": " + r.Error
+			}
 		}
-		events = append(events, Event{Step: "consumed", Text: text})
+		events = append(events, Event{Step: r.Step, Evidence: true, At: r.At.UTC(), Text: text})
 	}
-	slices.SortStableFunc(events, func(x, y Event) int { return x.At.Compare(y.At) })
+	if len(events) == 0 {
+		return []Event{{Step: "consumed", Text: nothing}}, nil
+	}
 	return events, nil
 }
 

@@ -1,24 +1,15 @@
-package parked
+package inboxdb
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
-)
 
-func (s Store) transact(ctx context.Context, work func(context.Context, pgx.Tx) error) error {
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	err := pgx.BeginTxFunc(ctx, s.pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error { return work(ctx, tx) })
-	if errors.Is(err, context.DeadlineExceeded) {
-		return fmt.Errorf("gave up after %s, perhaps waiting for a consumer that is running the message; try again: %w", timeout, err)
-	}
-	return err
-}
+	"github.com/outboxrelay/outbox-relay/internal/wait"
+)
 
 // requireAll fails if an id was not found, for instance because it has run meanwhile.
 func requireAll(ids, found []int64) error {
@@ -40,7 +31,7 @@ type Retried struct {
 // Retry makes messages due now, with no attempts counted.
 func (s Store) Retry(ctx context.Context, f Filter) (r Retried, err error) {
 	err = s.transact(ctx, func(ctx context.Context, tx pgx.Tx) error {
-		rows, _ := tx.Query(ctx, `UPDATE inbox.parked p SET run_after = now(), attempts = 0 WHERE `+matches+` RETURNING id`,
+		rows, _ := tx.Query(ctx, inSchema(s.schema, `UPDATE inbox.parked p SET run_after = now(), attempts = 0 WHERE `+matches+` RETURNING id`),
 			f.IDs, f.Consumer, f.Reason)
 		found, err := pgx.CollectRows(rows, pgx.RowTo[int64])
 		if err != nil {
@@ -50,10 +41,10 @@ func (s Store) Retry(ctx context.Context, f Filter) (r Retried, err error) {
 			return err
 		}
 		r.Retried = len(found)
-		return tx.QueryRow(ctx, `
+		return tx.QueryRow(ctx, inSchema(s.schema, `
 			SELECT count(*) FROM inbox.parked p
 			JOIN (SELECT consumer, key, min(id) AS id FROM inbox.parked WHERE run_after IS NULL GROUP BY 1, 2) stuck USING (consumer, key)
-			WHERE p.id = ANY ($1) AND stuck.id < p.id`, found).Scan(&r.Behind)
+			WHERE p.id = ANY ($1) AND stuck.id < p.id`), found).Scan(&r.Behind)
 	})
 	return r, err
 }
@@ -65,25 +56,26 @@ type Discarded struct {
 	CopiesDone bool   `json:"later_copies_done"`
 }
 
-// A message owns its id unless it has none, another body has taken it, or it is
-// corrupt and a sound copy may follow. The claim has the body's digest, so that
-// another body under that id is a conflict, and is not dropped.
+// ownsItsID holds for a parked message whose id Discard may claim, so that later
+// copies count as done. It does not if there is no id, if another body has taken
+// the id, or if the body is corrupt, since a sound copy may still come.
 const ownsItsID = `coalesce(claim_id = message_id AND reason <> 'corrupt', false)`
 
 // Discard deletes the messages, all or none, and claims the ids that they own.
 func (s Store) Discard(ctx context.Context, ids []int64) (discarded []Discarded, err error) {
 	err = s.transact(ctx, func(ctx context.Context, tx pgx.Tx) error {
-		// A consumer too locks the claim first and the row second.
-		_, err := tx.Exec(ctx, `
+		// Claim first and delete second, as a consumer does, so that the two cannot deadlock.
+		// With the digest in the claim, another body under this id is parked as a conflict.
+		_, err := tx.Exec(ctx, inSchema(s.schema, `
 			INSERT INTO inbox.claims (consumer, message_id, body_sha256)
 			SELECT consumer, claim_id, sha256(coalesce(body, '')) FROM inbox.parked WHERE id = ANY ($1) AND `+ownsItsID+` ORDER BY id
-			ON CONFLICT DO NOTHING`, ids)
+			ON CONFLICT DO NOTHING`), ids)
 		if err != nil {
 			return err
 		}
-		rows, _ := tx.Query(ctx, `
+		rows, _ := tx.Query(ctx, inSchema(s.schema, `
 			WITH gone AS (DELETE FROM inbox.parked WHERE id = ANY ($1) RETURNING id, reason, `+ownsItsID+`)
-			SELECT * FROM gone ORDER BY id`, ids)
+			SELECT * FROM gone ORDER BY id`), ids)
 		if discarded, err = pgx.CollectRows(rows, pgx.RowToStructByPos[Discarded]); err != nil {
 			return err
 		}
@@ -96,6 +88,9 @@ func (s Store) Discard(ctx context.Context, ids []int64) (discarded []Discarded,
 	return discarded, err
 }
 
+// ExpiryBatch is how many old claims one transaction deletes.
+const ExpiryBatch = 1000
+
 // Expired counts what Expire did.
 type Expired struct {
 	Deleted          int64 `json:"deleted"`
@@ -105,22 +100,18 @@ type Expired struct {
 // Expire deletes the old claims in batches, and after each rests as long as it
 // took. It stops early if it meets a consumer that is doing the same.
 func (s Store) Expire(ctx context.Context) (e Expired, err error) {
-	const batch = 1000
 	for {
 		start, deleted := time.Now(), int64(0)
 		err := s.transact(ctx, func(ctx context.Context, tx pgx.Tx) error {
-			return tx.QueryRow(ctx, `SELECT inbox.expire($1), extract(epoch FROM retention)::bigint FROM inbox.settings`, batch).
+			return tx.QueryRow(ctx, inSchema(s.schema, `SELECT inbox.expire($1), extract(epoch FROM retention)::bigint FROM inbox.settings`), ExpiryBatch).
 				Scan(&deleted, &e.RetentionSeconds)
 		})
 		if err != nil {
 			return e, err
 		}
-		if e.Deleted += deleted; deleted < batch {
+		if e.Deleted += deleted; deleted < ExpiryBatch {
 			return e, nil
 		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(time.Since(start)):
-		}
+		_ = wait.For(ctx, time.Since(start)) // the next batch reports an ended context
 	}
 }

@@ -1,33 +1,21 @@
-// Package parked is an operator's view of an inbox: it lists, retries and
-// discards parked messages, and deletes old claims.
-package parked
+package inboxdb
 
 import (
+	"cmp"
 	"context"
+	_ "embed"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"time"
 	"unicode/utf8"
-
-	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgxpool"
 )
-
-// timeout bounds one transaction, which may have to wait for a running handler.
-const timeout = time.Minute
 
 // Reasons are the values of inbox.parked.reason.
 var Reasons = []string{"failed", "crashed", "waiting", "no_id", "corrupt", "conflict", "too_old"}
 
 // ErrNotFound means that an id is not in inbox.parked. Nothing was changed.
 var ErrNotFound = errors.New("no parked message has the id")
-
-// Store works on the inbox of one database.
-type Store struct{ pool *pgxpool.Pool }
-
-// New makes a Store.
-func New(pool *pgxpool.Pool) Store { return Store{pool} }
 
 // Filter chooses messages. A field left at zero matches any.
 type Filter struct {
@@ -91,26 +79,36 @@ type Page struct {
 }
 
 // List returns up to limit messages with ids above after, oldest first.
-func (s Store) List(ctx context.Context, f Filter, after int64, limit int) (page Page, err error) {
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	rows, _ := s.pool.Query(ctx, `SELECT `+summaryColumns+` FROM inbox.parked p WHERE `+matches+` AND p.id > $4 ORDER BY p.id LIMIT $5`,
+func (s Store) List(ctx context.Context, f Filter, after int64, limit int) (Page, error) {
+	found, err := collect[Summary](ctx, s, `SELECT `+summaryColumns+` FROM inbox.parked p WHERE `+matches+` AND p.id > $4 ORDER BY p.id LIMIT $5`,
 		f.IDs, f.Consumer, f.Reason, after, limit+1)
-	if page.Messages, err = pgx.CollectRows(rows, pgx.RowToStructByPos[Summary]); len(page.Messages) > limit {
-		page.Messages, page.NextAfter = page.Messages[:limit], &page.Messages[limit-1].ID
+	if len(found) > limit {
+		return Page{found[:limit], &found[limit-1].ID}, err
 	}
-	return page, err
+	return Page{Messages: found}, err
 }
 
 // Get returns one message.
 func (s Store) Get(ctx context.Context, id int64) (Message, error) {
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	rows, _ := s.pool.Query(ctx, `SELECT `+summaryColumns+`, coalesce(p.content_type, ''), coalesce(p.headers, '{}'), p.body
+	found, err := collect[Message](ctx, s, `SELECT `+summaryColumns+`, coalesce(p.content_type, ''), coalesce(p.headers, '{}'), p.body
 		FROM inbox.parked p WHERE p.id = $1`, id)
-	m, err := pgx.CollectOneRow(rows, pgx.RowToStructByPos[Message])
-	if errors.Is(err, pgx.ErrNoRows) {
-		err = fmt.Errorf("%w %d", ErrNotFound, id)
+	if len(found) == 0 {
+		return Message{}, cmp.Or(err, fmt.Errorf("%w %d", ErrNotFound, id))
 	}
-	return m, err
+	return found[0], err
+}
+
+// Record is one thing that the inbox knows of a message.
+type Record struct {
+	Step                    string // processed, parked, or expired: claims up to At are gone
+	At                      time.Time
+	Consumer, Reason, Error string
+}
+
+//go:embed sql/history.sql
+var historySQL string
+
+// History returns the records of a message id, oldest first.
+func (s Store) History(ctx context.Context, messageID string) ([]Record, error) {
+	return collect[Record](ctx, s, historySQL, messageID)
 }
