@@ -51,6 +51,7 @@ func applySchema(ctx context.Context, out io.Writer, schema string) error {
 	}
 	connConfig.ConnectTimeout = cmp.Or(connConfig.ConnectTimeout, 10*time.Second)
 	connConfig.RuntimeParams["application_name"] = cmp.Or(connConfig.RuntimeParams["application_name"], "relay migrate")
+	connConfig.DefaultQueryExecMode = pgx.QueryExecModeExec // prepares nothing, for a transaction pooler
 	conn, err := pgx.ConnectConfig(ctx, connConfig)
 	if err != nil {
 		return fmt.Errorf("%s: %w", database.URL.Source(), err)
@@ -60,6 +61,9 @@ func applySchema(ctx context.Context, out io.Writer, schema string) error {
 	applied, err := migrate.Apply(ctx, conn, schema, log)
 	for _, name := range applied {
 		_, _ = fmt.Fprintln(out, "Applied", name)
+	}
+	if err == nil {
+		err = migrate.Check(ctx, conn, schema) // the schema may be ahead of this build
 	}
 	if err != nil {
 		return err

@@ -47,7 +47,10 @@ func (e *exam) grants(ctx context.Context, tx pgx.Tx) error {
 }
 
 func (e *exam) schema(ctx context.Context, tx pgx.Tx) error {
-	if err := migrate.Check(ctx, tx, "outbox"); errors.Is(err, migrate.ErrOutdated) {
+	if err := migrate.Check(ctx, tx, "outbox"); errors.Is(err, migrate.ErrOldBinary) {
+		e.fail("Install a newer release of the relay.", "%v", err)
+		return errUnmigrated
+	} else if errors.Is(err, migrate.ErrOutdated) {
 		e.fail("Run `relay migrate` as a role that may create the schema, or that owns it.", "%v", err)
 		return errUnmigrated
 	} else if err != nil {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 	"github.com/outboxrelay/outbox-relay/migrations"
 )
 
@@ -55,10 +56,8 @@ func (a applier) applyPatiently(ctx context.Context, f file) (bool, error) {
 				"look for a long one in pg_stat_activity, then migrate again: %w", try, err)
 		}
 		a.log.Info("another transaction holds a lock; trying again", "file", f.name, "try", try)
-		select {
-		case <-ctx.Done():
-			return false, ctx.Err()
-		case <-time.After(a.pause):
+		if err := wait.For(ctx, a.pause); err != nil {
+			return false, err
 		}
 	}
 }
@@ -96,6 +95,6 @@ func (a applier) version(ctx context.Context, tx pgx.Tx) (version int, err error
 	if err != nil || !exists {
 		return 0, err
 	}
-	err = tx.QueryRow(ctx, versionQuery(a.schema), pgx.QueryExecModeExec).Scan(&version)
+	err = tx.QueryRow(ctx, versionQuery(a.schema), pgx.QueryExecModeExec, a.schema).Scan(&version, nil)
 	return version, err
 }

@@ -18,8 +18,17 @@ import (
 	"github.com/outboxrelay/outbox-relay/migrations"
 )
 
-// ErrOutdated means that a schema is missing, or older than this build needs.
+// ErrOutdated means that this build cannot work on a schema until someone
+// upgrades one of the two.
 var ErrOutdated = errors.New("the database is not migrated")
+
+// ErrOldBinary is the kind of ErrOutdated that no migration mends.
+var ErrOldBinary error = oldBinary{}
+
+type oldBinary struct{}
+
+func (oldBinary) Error() string { return "this build is too old for the database" }
+func (oldBinary) Unwrap() error { return ErrOutdated }
 
 const (
 	undefinedTable   = "42P01"
@@ -33,8 +42,9 @@ type Querier interface {
 	QueryRow(ctx context.Context, sql string, args ...any) pgx.Row
 }
 
-// Check wraps ErrOutdated, and says what to run, if the schema is missing or
-// too old. It accepts a newer schema, so that old and new relays can overlap.
+// Check wraps ErrOutdated, and says what to do, if the schema is missing or too
+// old. It accepts a newer schema, so that old and new relays can overlap, unless
+// that names a later binary as the oldest that is safe on it.
 func Check(ctx context.Context, q Querier, schema string) error {
 	files, err := load(migrations.FS, schema)
 	if err != nil {
@@ -44,8 +54,8 @@ func Check(ctx context.Context, q Querier, schema string) error {
 }
 
 func check(ctx context.Context, q Querier, schema string, need int) error {
-	var have int
-	err := q.QueryRow(ctx, versionQuery(schema)).Scan(&have)
+	var have, oldestBinary int
+	err := q.QueryRow(ctx, versionQuery(schema), schema).Scan(&have, &oldestBinary)
 	if err != nil && !hasCode(err, undefinedTable) && !hasCode(err, undefinedSchema) {
 		return err
 	}
@@ -60,6 +70,9 @@ func check(ctx context.Context, q Querier, schema string, need int) error {
 	case have < need:
 		return fmt.Errorf("%w: the %s schema is at version %d and this build needs %d; run `%s`",
 			ErrOutdated, schema, have, need, command)
+	case need < oldestBinary:
+		return fmt.Errorf("%w: the %s schema is at version %d, which is safe only for builds made for version %d or later, "+
+			"and this one was made for %d; upgrade Outbox Relay", ErrOldBinary, schema, have, oldestBinary, need)
 	}
 	return nil
 }
@@ -105,8 +118,18 @@ func load(fsys fs.FS, schema string) ([]file, error) {
 	return files, nil
 }
 
+// versionQuery reads the version and the oldest safe binary of the schema $1
+// from the column defaults that outbox/0002_versions.sql explains. A schema
+// without them has its version in the rows, and is safe for every binary.
 func versionQuery(schema string) string {
-	return "SELECT coalesce(max(version), 0) FROM " + pgx.Identifier{schema, "schema_migrations"}.Sanitize()
+	return `
+		WITH defaults AS (
+			SELECT attname, pg_get_expr(adbin, adrelid) AS value
+			FROM pg_attrdef JOIN pg_attribute ON attrelid = adrelid AND attnum = adnum
+			WHERE adrelid = to_regclass(quote_ident($1) || '.schema_migrations'))
+		SELECT greatest(max(version), (SELECT value::int FROM defaults WHERE attname = 'version'), 0),
+		       coalesce((SELECT value::int FROM defaults WHERE attname = 'oldest_binary'), 0)
+		FROM ` + pgx.Identifier{schema, "schema_migrations"}.Sanitize()
 }
 
 func hasCode(err error, code string) bool {

@@ -89,6 +89,34 @@ func TestCheck(t *testing.T) {
 	require.NotErrorIs(t, err, ErrOutdated)
 }
 
+func TestASchemaNamesTheOldestBinaryThatIsSafe(t *testing.T) {
+	for _, schema := range []string{"outbox", "inbox"} {
+		conn := connect(t, testenv.SharedPostgres(t).NewOutbox(t))
+		mustExec(t, conn, strings.ReplaceAll(`
+			ALTER TABLE $s.schema_migrations ADD IF NOT EXISTS oldest_binary integer;
+			ALTER TABLE $s.schema_migrations ALTER version SET DEFAULT 99, ALTER oldest_binary SET DEFAULT 98;
+			GRANT USAGE ON SCHEMA $s TO pg_monitor;
+			GRANT SELECT ON $s.schema_migrations TO pg_monitor;
+			SET ROLE pg_monitor`, "$s", schema))
+		require.NoError(t, check(t.Context(), conn, schema, 98))
+
+		err := check(t.Context(), conn, schema, 97)
+		require.ErrorIs(t, err, ErrOldBinary)
+		require.ErrorIs(t, err, ErrOutdated)
+		require.EqualError(t, err, "this build is too old for the database: the "+schema+" schema is at version 99, which is "+
+			"safe only for builds made for version 98 or later, and this one was made for 97; upgrade Outbox Relay")
+	}
+}
+
+func TestTheVersionOutlastsTheRows(t *testing.T) {
+	conn := connect(t, testenv.SharedPostgres(t).NewOutbox(t))
+	mustExec(t, conn, `TRUNCATE outbox.schema_migrations`)
+	require.NoError(t, Check(t.Context(), conn, "outbox"))
+	applied, err := Apply(t.Context(), conn, "outbox", quiet)
+	require.NoError(t, err)
+	assert.Empty(t, applied)
+}
+
 func TestApplyLeavesNothingInTheSession(t *testing.T) {
 	conn := connect(t, testenv.SharedPostgres(t).NewDatabase(t))
 	applied, err := Apply(t.Context(), conn, "outbox", quiet)
