@@ -4,7 +4,7 @@ GOLANGCI_LINT ?= golangci-lint
 DURATION ?= 2m
 
 # These need libraries that the product's own go.mod stays free of.
-side_modules := bench sinks/cloudevents/readback
+side_modules := bench test/cloudevents
 # Results depend on servers that Go's test cache cannot see, hence -count=1.
 go_test := go test -count=1 -timeout=20m $(TESTFLAGS)
 
@@ -33,7 +33,7 @@ test: servers ## Run the tests on real servers, with the race detector
 	$(go_test) -race $(PKG)
 
 test-faults: servers ## Run the slow fault tests, and more seeds of the simulation
-	$(go_test) -tags faults ./internal/faults ./inbox/e2e ./sinks/mqtt ./sinks/sqs ./sinks/servicebus
+	$(go_test) -tags faults ./test/faults ./test/consumers ./test/sinks ./sinks/sqs
 	$(go_test) ./relay -run TestSimulation -schedules 3000
 
 test-browser: servers ## Test the dashboard in headless Chromium
@@ -44,10 +44,10 @@ test-examples: servers ## Send between Python, TypeScript and Java
 
 test-interop: servers ## Compare with real Debezium, and read CloudEvents with the official SDK
 	$(go_test) -tags debezium -run AgainstDebezium ./internal/adopt
-	cd sinks/cloudevents/readback && $(go_test) .
+	cd test/cloudevents && $(go_test) .
 
 chaos: ## Break everything at random and audit the result; takes DURATION, SEED and SINK
-	@go run ./internal/chaos -duration '$(DURATION)' -seed '$(SEED)' -sink '$(SINK)'
+	@go run ./test/chaos -duration '$(DURATION)' -seed '$(SEED)' -sink '$(SINK)'
 
 bench: ## Measure the relay beside its peers; QUICK=1 for the targets alone
 	go -C bench run . $(if $(QUICK),-quick) $(BENCHFLAGS)

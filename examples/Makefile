@@ -21,14 +21,14 @@ test: build
 	cd python && .venv/bin/python -m unittest
 	cd typescript && npm test
 	$(MVN) test
-	go test -tags examples -count=1 $(TESTFLAGS) ./crosstest
+	go test -tags examples -count=1 $(TESTFLAGS) ../test/languages
 
 # The jar is compiled with -Xlint:all -Werror.
 lint: $(venv) $(node_modules) $(jar)
 	cd python && .venv/bin/ruff check && .venv/bin/ruff format --check && .venv/bin/mypy --strict .
 	cd typescript && npm run lint
 	$(MVN) checkstyle:check
-	go vet -tags examples ./crosstest
+	go vet -tags examples ../test/languages
 
 $(venv): python/requirements.txt python/requirements-lint.txt
 	$(PYTHON) -m venv python/.venv

@@ -24,7 +24,7 @@ func TestMain(m *testing.M) { testenv.Main(m) }
 const patience = 90 * time.Second
 
 // memorySink stands in for a broker, so that a test can decide each outcome.
-// The tests on real brokers are in internal/e2e.
+// The tests on real brokers are in test/e2e.
 type memorySink struct {
 	mu     sync.Mutex
 	got    []sinks.Message

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
+	"github.com/outboxrelay/outbox-relay/internal/testenv/mqtttest"
 	"github.com/outboxrelay/outbox-relay/sinks"
 	"github.com/outboxrelay/outbox-relay/sinks/sinktest"
 )
@@ -38,10 +39,10 @@ func TestConformance(t *testing.T) {
 			sinktest.Run(t, sinktest.Harness{
 				SingleLineHeaders: true, Refuses: true, Networked: true,
 				New: func(t *testing.T) sinktest.Fixture {
-					sub, link := subscribe(t, server.Addr()), testenv.NewProxy(t, server.Addr())
+					sub, link := mqtttest.Subscribe(t, server.Addr()), testenv.NewProxy(t, server.Addr())
 					return sinktest.Fixture{
 						Sink:  open(t, Config{URL: "mqtt://" + link.Addr(), QoS: qos}),
-						Topic: sub.topic, RefusedTopic: "forbidden", Receive: sub.drain, Link: link,
+						Topic: sub.Topic, RefusedTopic: "forbidden", Receive: sub.Drain, Link: link,
 					}
 				},
 				Invalid: map[string]func(*sinks.Message){
@@ -71,7 +72,7 @@ func TestNoSubscriberIsRefusedUnlessAllowed(t *testing.T) {
 
 func TestALimitThatTheBrokerDoesNotAnnounce(t *testing.T) {
 	server := startBroker(t, "message_size_limit 10")
-	topic := subscribe(t, server.Addr()).topic
+	topic := mqtttest.Subscribe(t, server.Addr()).Topic
 	large := message(topic)
 	large.Body = make([]byte, 11)
 	results := publish(t, open(t, Config{URL: server.URL()}), large, message(topic))
@@ -83,15 +84,15 @@ func TestALimitThatTheBrokerDoesNotAnnounce(t *testing.T) {
 func TestAMessageThatClosesTheConnectionHoldsUpNoOther(t *testing.T) {
 	server := testenv.SharedMosquitto(t)
 	for _, once := range []bool{false, true} {
-		sub := subscribe(t, server.Addr())
+		sub := mqtttest.Subscribe(t, server.Addr())
 		batch := make([]sinks.Message, 60)
 		for i := range batch {
-			batch[i] = message(sub.topic)
+			batch[i] = message(sub.Topic)
 			batch[i].AtMostOnce = once
 		}
 		batch[30].Topic = strings.Repeat("a/", 300)
 		results := publish(t, open(t, Config{URL: server.URL()}), batch...)
-		arrived, err := sub.drain(t.Context())
+		arrived, err := sub.Drain(t.Context())
 		require.NoError(t, err)
 		copies := map[string]int{}
 		for _, m := range arrived {

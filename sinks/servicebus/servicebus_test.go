@@ -14,15 +14,12 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
+	"github.com/outboxrelay/outbox-relay/internal/testenv/servicebustest"
 	"github.com/outboxrelay/outbox-relay/sinks"
 	"github.com/outboxrelay/outbox-relay/sinks/sinktest"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
-
-func connectionString(addr string) string {
-	return "Endpoint=sb://" + addr + ";SharedAccessKeyName=dummy;SharedAccessKey=hunter2;UseDevelopmentEmulator=true"
-}
 
 func open(t *testing.T, cfg Config) *Sink {
 	s, err := New(cfg)
@@ -32,7 +29,7 @@ func open(t *testing.T, cfg Config) *Sink {
 }
 
 func message(body string) sinks.Message {
-	return sinks.Message{ID: uuid.NewString(), Topic: queue, Body: []byte(body)}
+	return sinks.Message{ID: uuid.NewString(), Topic: servicebustest.Queue, Body: []byte(body)}
 }
 
 func requireOutcomes(t *testing.T, s *Sink, want string, batch ...sinks.Message) {
@@ -49,21 +46,21 @@ func TestConformance(t *testing.T) {
 	sinktest.Run(t, sinktest.Harness{
 		Refuses: true, Networked: true,
 		New: func(t *testing.T) sinktest.Fixture {
-			p := newPeer(t, nil)
-			link := testenv.NewProxy(t, p.addr)
-			s := open(t, Config{ConnectionString: connectionString(link.Addr())})
-			return sinktest.Fixture{Sink: s, Topic: queue, RefusedTopic: "absent", Receive: p.drain, Link: link}
+			p := servicebustest.NewPeer(t, nil)
+			link := testenv.NewProxy(t, p.Addr)
+			s := open(t, Config{ConnectionString: servicebustest.ConnectionString(link.Addr())})
+			return sinktest.Fixture{Sink: s, Topic: servicebustest.Queue, RefusedTopic: "absent", Receive: p.Drain, Link: link}
 		},
 		Invalid: map[string]func(*sinks.Message){
-			"oversize":    func(m *sinks.Message) { m.Body = make([]byte, maxMessageSize) },
+			"oversize":    func(m *sinks.Message) { m.Body = make([]byte, servicebustest.MaxMessageSize) },
 			"long header": func(m *sinks.Message) { m.Headers[0].Value = strings.Repeat("x", 32<<10) },
 		},
 	})
 }
 
 func TestMessageAndSessionIDs(t *testing.T) {
-	p := newPeer(t, nil)
-	s := open(t, Config{ConnectionString: connectionString(p.addr) + ";EntityPath=" + queue})
+	p := servicebustest.NewPeer(t, nil)
+	s := open(t, Config{ConnectionString: servicebustest.ConnectionString(p.Addr) + ";EntityPath=" + servicebustest.Queue})
 	m := message("")
 	m.Topic = "any topic"
 	for _, c := range []struct{ key, replay, session, suffix string }{
@@ -76,14 +73,14 @@ func TestMessageAndSessionIDs(t *testing.T) {
 			m.Headers = []sinks.Header{{Name: sinks.HeaderReplay, Value: c.replay}}
 		}
 		requireOutcomes(t, s, "confirmed", m)
-		got := p.take()[0]
+		got := p.Take()[0]
 		assert.Equal(t, []any{m.ID + c.suffix, c.session, m.ID, m.Topic},
 			[]any{got.Properties.MessageID, *got.Properties.GroupID, got.ApplicationProperties["id"], got.ApplicationProperties["outbox-topic"]})
 	}
 }
 
 func TestRejectionsBecomeOutcomes(t *testing.T) {
-	s := open(t, Config{ConnectionString: connectionString(newPeer(t, nil).addr)})
+	s := open(t, Config{ConnectionString: servicebustest.ConnectionString(servicebustest.NewPeer(t, nil).Addr)})
 	for condition, want := range map[string]string{
 		"com.microsoft:server-busy": "pushed_back", "amqp:resource-limit-exceeded": "pushed_back",
 		"amqp:unauthorized-access": "pushed_back", "com.microsoft:entity-disabled": "refused", "amqp:not-allowed": "refused",
@@ -95,7 +92,7 @@ func TestRejectionsBecomeOutcomes(t *testing.T) {
 }
 
 func TestAMessageThatIsHandedBackIsNotConfirmed(t *testing.T) {
-	s := open(t, Config{ConnectionString: connectionString(newPeer(t, nil).addr)})
+	s := open(t, Config{ConnectionString: servicebustest.ConnectionString(servicebustest.NewPeer(t, nil).Addr)})
 	for _, body := range []string{"release", "modify"} {
 		requireOutcomes(t, s, "unknown", message(body))
 		requireOutcomes(t, s, "confirmed", message("a"))
@@ -103,13 +100,13 @@ func TestAMessageThatIsHandedBackIsNotConfirmed(t *testing.T) {
 }
 
 func TestTheSDKRepeatsNoAtMostOnceMessageAfterADetach(t *testing.T) {
-	p := newPeer(t, nil)
-	s := open(t, Config{ConnectionString: connectionString(p.addr)})
+	p := servicebustest.NewPeer(t, nil)
+	s := open(t, Config{ConnectionString: servicebustest.ConnectionString(p.Addr)})
 	for once, copies := range map[bool]int{false: 2, true: 1} {
 		m := message("detach")
 		m.AtMostOnce = once
 		requireOutcomes(t, s, "unknown", m)
-		assert.Len(t, p.take(), copies)
+		assert.Len(t, p.Take(), copies)
 	}
 }
 
@@ -122,16 +119,16 @@ func (s staticToken) GetToken(context.Context, policy.TokenRequestOptions) (azco
 func TestIdentityOverTLSAndInspect(t *testing.T) {
 	certs, err := testenv.NewCerts(t.TempDir())
 	require.NoError(t, err)
-	cfg := Config{Namespace: newPeer(t, certs.ServerTLS()).addr, Credential: staticToken("dummy"), TLS: certs.ClientTLS()}
+	cfg := Config{Namespace: servicebustest.NewPeer(t, certs.ServerTLS()).Addr, Credential: staticToken("dummy"), TLS: certs.ClientTLS()}
 	s := open(t, cfg)
 	requireOutcomes(t, s, "confirmed", message("a"))
 	sinktest.Finds(t, s, nil, `^ok login`)
-	sinktest.Finds(t, s, []sinks.Route{{Topic: queue}, {Topic: "absent"}}, `^failure entity: "absent".*Create`, `^ok entity`)
+	sinktest.Finds(t, s, []sinks.Route{{Topic: servicebustest.Queue}, {Topic: "absent"}}, `^failure entity: "absent".*Create`, `^ok entity`)
 
 	cfg.Credential = staticToken("wrong")
 	requireOutcomes(t, open(t, cfg), "pushed_back", message("a"))
 	sinktest.Finds(t, open(t, cfg), nil, `^warning login`)
-	cfg.Entity = queue
+	cfg.Entity = servicebustest.Queue
 	requireOutcomes(t, open(t, cfg), "unknown", message("a"))
 	require.Error(t, open(t, cfg).Ready(t.Context()))
 	sinktest.Finds(t, open(t, cfg), nil, `^failure login: .*unauthorized`)

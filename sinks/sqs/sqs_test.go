@@ -17,13 +17,14 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
+	"github.com/outboxrelay/outbox-relay/internal/testenv/sqstest"
 	"github.com/outboxrelay/outbox-relay/sinks"
 	"github.com/outboxrelay/outbox-relay/sinks/sinktest"
 )
 
 func TestDeduplicationDropsCopiesButNotReplays(t *testing.T) {
-	q := newQueue(t, ".fifo")
-	s := open(t, testenv.SharedMoto(t).URL(), q.url)
+	q := sqstest.NewQueue(t, ".fifo")
+	s := open(t, testenv.SharedMoto(t).URL(), q.URL)
 	m := message("orders.created")
 	m.Key, m.HasKey = "order-7", true
 	for _, replay := range []string{"", "", "1", "1", "2"} {
@@ -32,19 +33,19 @@ func TestDeduplicationDropsCopiesButNotReplays(t *testing.T) {
 		}
 		require.Equal(t, []string{"confirmed"}, publish(t, s, m))
 	}
-	arrived, err := q.drain(t.Context())
+	arrived, err := q.Drain(t.Context())
 	require.NoError(t, err)
 	require.Len(t, arrived, 3)
 	for i, suffix := range []string{"", "-replay-1", "-replay-2"} {
 		assert.Equal(t, []string{m.ID, "orders.created"}, []string{arrived[i].ID, arrived[i].Topic})
-		assert.Equal(t, m.ID+suffix, q.raw[i].Attributes["MessageDeduplicationId"])
-		assert.Equal(t, "order-7", q.raw[i].Attributes["MessageGroupId"])
+		assert.Equal(t, m.ID+suffix, q.Raw[i].Attributes["MessageDeduplicationId"])
+		assert.Equal(t, "order-7", q.Raw[i].Attributes["MessageGroupId"])
 	}
 }
 
 func TestNoHeaderIsDropped(t *testing.T) {
-	q := newQueue(t, "")
-	m := message(q.name)
+	q := sqstest.NewQueue(t, "")
+	m := message(q.Name)
 	for _, name := range []string{"AWS.x", "a..b", ".a", "with space", "ключ", strings.Repeat("n", 257)} {
 		m.Headers = append(m.Headers, sinks.Header{Name: name, Value: "v"})
 	}
@@ -52,31 +53,31 @@ func TestNoHeaderIsDropped(t *testing.T) {
 		m.Headers = append(m.Headers, sinks.Header{Name: fmt.Sprint("h", i), Value: "v"})
 	}
 	m.Headers = append(m.Headers, sinks.Header{Name: "odd", Value: "\x01\uffff"}, sinks.Header{Name: "traceparent", Value: "00-1"})
-	exactlyTen := message(q.name)
+	exactlyTen := message(q.Name)
 	exactlyTen.Headers = m.Headers[6:15]
 	require.Equal(t, []string{"confirmed", "confirmed"}, publish(t, open(t, testenv.SharedMoto(t).URL(), ""), m, exactlyTen))
 
-	arrived, err := q.drain(t.Context())
+	arrived, err := q.Drain(t.Context())
 	require.NoError(t, err)
 	require.Len(t, arrived, 2)
 	assert.ElementsMatch(t, m.Headers, arrived[0].Headers)
-	assert.Len(t, q.raw[0].MessageAttributes, 10)
-	assert.Contains(t, q.raw[0].MessageAttributes, "traceparent")
-	assert.Contains(t, *q.raw[0].MessageAttributes["outbox-headers"].StringValue, `"\u0001\uffff"`)
-	assert.Len(t, q.raw[1].MessageAttributes, 10)
-	assert.NotContains(t, q.raw[1].MessageAttributes, "outbox-headers")
+	assert.Len(t, q.Raw[0].MessageAttributes, 10)
+	assert.Contains(t, q.Raw[0].MessageAttributes, "traceparent")
+	assert.Contains(t, *q.Raw[0].MessageAttributes["outbox-headers"].StringValue, `"\u0001\uffff"`)
+	assert.Len(t, q.Raw[1].MessageAttributes, 10)
+	assert.NotContains(t, q.Raw[1].MessageAttributes, "outbox-headers")
 }
 
 func TestInspect(t *testing.T) {
-	url, fifo, standard := testenv.SharedMoto(t).URL(), newQueue(t, ".fifo"), newQueue(t, "")
+	url, fifo, standard := testenv.SharedMoto(t).URL(), sqstest.NewQueue(t, ".fifo"), sqstest.NewQueue(t, "")
 	s := open(t, url, "")
 	for topic, want := range map[string]string{
-		fifo.name: `^ok queue: .*FIFO, messages of up to \d+ bytes`, standard.name: `^warning queue: .*no order`,
+		fifo.Name: `^ok queue: .*FIFO, messages of up to \d+ bytes`, standard.Name: `^warning queue: .*no order`,
 		"absent": `^failure queue: .*Create the queue`, "orders.created": `^failure queue: .*RELAY_SQS_QUEUE`,
 	} {
 		sinktest.Finds(t, s, []sinks.Route{{Topic: topic}, {Topic: topic}}, `^ok login`, want)
 	}
-	sinktest.Finds(t, open(t, url, fifo.name), []sinks.Route{{Topic: "orders.created"}}, `^ok login`, `^ok queue`)
+	sinktest.Finds(t, open(t, url, fifo.Name), []sinks.Route{{Topic: "orders.created"}}, `^ok login`, `^ok queue`)
 }
 
 func TestOnlyAMissingTopicCostsAnAttempt(t *testing.T) {

@@ -1,3 +1,0 @@
-// Package e2e tests the RabbitMQ and Kafka consumers on real servers, mostly as
-// processes that can be killed. It holds only tests.
-package e2e

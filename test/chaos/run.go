@@ -1,0 +1,238 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/outboxrelay/outbox-relay/internal/testenv"
+	"github.com/outboxrelay/outbox-relay/test/internal/audit"
+)
+
+const (
+	// patience is how long a healed system may show no progress.
+	patience = 2 * time.Minute
+	// longestDrain bounds a healed system that keeps busy without finishing.
+	longestDrain = 20 * time.Minute
+)
+
+// scenario is what one run does.
+type scenario struct {
+	binaries        string // the folder
+	seed            uint64
+	duration        time.Duration
+	rate            int
+	tracks          [][]fault
+	unsendableOneIn int
+	// lostAfter is how long to wait for a missing effect once the outbox and
+	// the broker are empty and the consumers idle.
+	lostAfter time.Duration
+	// expected means that violations are wanted, and need no evidence.
+	expected bool
+}
+
+type run struct {
+	*servers
+	scenario
+	name        string // of its database, and its queue or topic
+	databaseURL string
+	db          *pgxpool.Pool
+	workspace   *testenv.Workspace
+
+	clients  [clients]*client
+	writers  *writers
+	operator *operator
+	history  history
+}
+
+func (s *servers) run(ctx context.Context, sc scenario) (_ *result, err error) {
+	s.runs++
+	r := &run{servers: s, scenario: sc, name: fmt.Sprint("orders", s.runs)}
+	r.databaseURL = s.postgres.URL(r.name)
+	if r.db, err = pgxpool.New(ctx, r.databaseURL+"&pool_max_conns=8"); err != nil {
+		return nil, err
+	}
+	defer r.db.Close()
+	if r.workspace, err = testenv.NewWorkspace("chaos"); err != nil {
+		return nil, err
+	}
+	defer r.workspace.Close()
+	if err := r.prepare(ctx); err != nil {
+		return nil, err
+	}
+
+	verdict, err := r.play(ctx)
+	if ctx.Err() == nil && (err != nil || (!verdict.passed() && !r.expected)) {
+		r.keepEvidence(ctx)
+	}
+	return verdict, err
+}
+
+func (r *run) journal() string { return filepath.Join(r.workspace.Dir(), "deliveries.txt") }
+
+func (r *run) createDatabase(ctx context.Context, relay string) error {
+	if err := r.postgres.Exec(ctx, "postgres", "CREATE DATABASE "+r.name); err != nil {
+		return err
+	}
+	for _, args := range [][]string{{"migrate"}, {"migrate", "--inbox"}} {
+		cmd := exec.Command(relay, args...)
+		cmd.Env = []string{"RELAY_DATABASE_URL=" + r.databaseURL}
+		if err := execute(ctx, r.workspace, "migrate", cmd); err != nil {
+			return err
+		}
+	}
+	return r.postgres.Exec(ctx, r.name, `
+		CREATE TABLE ledger (number bigint PRIMARY KEY);
+		CREATE TABLE effects (turn bigint GENERATED ALWAYS AS IDENTITY, id text NOT NULL)`)
+}
+
+func (r *run) prepare(ctx context.Context) (err error) {
+	relay := filepath.Join(r.binaries, "relay")
+	r.writers = &writers{scenario: r.scenario, db: r.db, topic: r.name, unsendable: map[string]bool{}, inDoubt: map[int64]*audit.Tx{}}
+	r.operator = &operator{
+		db: r.db, relay: relay, databaseURL: r.databaseURL, topic: r.name, workspace: r.workspace,
+		retried: map[string]bool{}, discards: map[string]time.Time{},
+	}
+	if err := errors.Join(
+		r.createDatabase(ctx, relay),
+		r.cluster.addStream(ctx, r.name),
+		os.WriteFile(r.journal(), nil, 0o600),
+	); err != nil {
+		return err
+	}
+	for i := range r.clients {
+		if r.clients[i], err = r.newClient(i); err != nil {
+			return err
+		}
+		if err := r.clients[i].Start(ctx); err != nil {
+			return err
+		}
+	}
+	return r.awaitRelays(ctx)
+}
+
+func (r *run) awaitRelays(ctx context.Context) error {
+	for _, relay := range r.clients[:relays] {
+		if err := await(ctx, relay.ready); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r *run) play(ctx context.Context) (*result, error) {
+	background, dismiss := context.WithCancel(ctx)
+	var attendants sync.WaitGroup
+	defer attendants.Wait()
+	defer dismiss()
+	attendants.Go(func() { r.operator.work(background) })
+	attendants.Go(func() { r.watch(background) })
+
+	log.Printf("writing %d messages a second for %s", r.rate, r.duration)
+	start := time.Now()
+	end := start.Add(r.duration)
+	group, playing := errgroup.WithContext(ctx)
+	group.Go(func() error { r.writers.write(playing, start, end); return nil })
+	for _, track := range r.tracks {
+		group.Go(func() error { return r.follow(playing, track, end) })
+	}
+	if err := errors.Join(group.Wait(), ctx.Err()); err != nil {
+		return nil, err
+	}
+
+	log.Print("all is healed; waiting for the rest")
+	healed := time.Now()
+	failures := []error{r.drain(ctx)}
+	log.Printf("done waiting after %s", time.Since(healed).Round(time.Second))
+	// One working relay would drain the outbox and hide two that are wedged.
+	failures = append(failures, r.awaitRelays(ctx))
+	dismiss()
+	attendants.Wait()
+	for _, c := range r.clients {
+		failures = append(append(failures, c.Stop()), c.failures...)
+	}
+	return r.judge(ctx, errors.Join(failures...))
+}
+
+// watch tells the writers how far the consumers are, and now and then the user.
+func (r *run) watch(ctx context.Context) {
+	for round := 1; ctx.Err() == nil; round++ {
+		sleep(ctx, time.Second)
+		var turns int64
+		if r.db.QueryRow(ctx, `SELECT last_value FROM effects_turn_seq`).Scan(&turns) == nil {
+			r.writers.consumed.Store(turns)
+		}
+		if round%60 == 0 {
+			log.Printf("%d committed, about %d consumed", r.writers.committed.Load(), r.writers.consumed.Load())
+		}
+	}
+}
+
+// progress is what is left to do, and what has been done.
+type progress struct{ unsent, sent, backlog, effects int64 }
+
+// drain only decides when to stop waiting. What is missing then is for the checker to say.
+func (r *run) drain(ctx context.Context) error {
+	var last progress
+	for start, moved := time.Now(), time.Now(); ctx.Err() == nil; sleep(ctx, time.Second) {
+		now, err := r.progress(ctx)
+		changed := err == nil && now != last
+		if changed {
+			last, moved = now, time.Now()
+		}
+		still := time.Since(moved)
+		if err == nil && !changed && now.unsent+now.backlog == 0 && (now.effects >= now.sent || still > r.lostAfter) {
+			return nil
+		}
+		if still > patience || time.Since(start) > longestDrain {
+			return errors.Join(fmt.Errorf("the healed system did not finish: %+v", last), err)
+		}
+	}
+	return ctx.Err()
+}
+
+func (r *run) progress(ctx context.Context) (p progress, err error) {
+	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
+	defer cancel()
+	if err := r.db.QueryRow(ctx, `
+		SELECT count(*) FILTER (WHERE status NOT IN ('sent', 'discarded')), count(*) FILTER (WHERE status = 'sent'),
+		       (SELECT count(*) FROM effects)
+		FROM outbox.messages`).Scan(&p.unsent, &p.sent, &p.effects); err != nil {
+		return p, err
+	}
+	p.backlog, err = r.cluster.backlog(ctx, r.name)
+	return p, err
+}
+
+// await repeats try until it succeeds, and returns its last error when patience is over.
+func await(ctx context.Context, try func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	for {
+		attempt, cancelAttempt := context.WithTimeout(ctx, 10*time.Second)
+		err := try(attempt)
+		cancelAttempt()
+		if err == nil {
+			return nil
+		}
+		if sleep(ctx, 250*time.Millisecond); ctx.Err() != nil {
+			return err
+		}
+	}
+}
+
+func sleep(ctx context.Context, d time.Duration) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(d):
+	}
+}

@@ -1,0 +1,200 @@
+package main
+
+import (
+	"context"
+	"encoding/hex"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/google/uuid"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/outboxrelay/outbox-relay/test/internal/audit"
+)
+
+const (
+	steadyWriters, lateWriters = 3, 2
+	hotKeys, coldKeys          = 3, 5000
+	// oversize is a header that fits neither RabbitMQ's frame nor the Kafka topic.
+	oversize = 256 << 10
+	// wrongTopic is routed nowhere.
+	wrongTopic = "nowhere"
+
+	rollBackOneIn, hangUpOneIn = 12, 100
+	// Writers get no further than this many seconds ahead of the consumers, so
+	// that a slow machine writes less and still ends on time.
+	longestLead = 120
+)
+
+// writers write to the outbox as an application would, and keep their own log.
+type writers struct {
+	scenario
+	db    *pgxpool.Pool
+	topic string
+
+	log                     audit.Log
+	transactions, committed atomic.Int64
+	consumed                atomic.Int64 // roughly
+
+	mu         sync.Mutex
+	unsendable map[string]bool
+	inDoubt    map[int64]*audit.Tx // by their number in the ledger
+}
+
+type message struct {
+	id, topic, key, body, padding string
+}
+
+func (w *writers) write(ctx context.Context, start, end time.Time) {
+	var group sync.WaitGroup
+	for n := range steadyWriters + lateWriters {
+		random := rand.New(rand.NewPCG(w.seed, uint64(100+n)))
+		group.Go(func() {
+			for ctx.Err() == nil && time.Now().Before(end) {
+				// The pace counts from the start, so writers catch up after an outage.
+				due := start.Add(time.Duration(w.committed.Load()) * time.Second / time.Duration(w.rate))
+				if n >= steadyWriters {
+					w.commitLate(ctx, random, n)
+				} else if wait := time.Until(due); wait > 0 {
+					sleep(ctx, min(wait, time.Second)+time.Duration(random.IntN(50))*time.Millisecond)
+				} else if w.committed.Load()-w.consumed.Load() > int64(longestLead*w.rate) {
+					sleep(ctx, time.Second)
+				} else {
+					w.transact(ctx, random, w.mixture(random), 0)
+				}
+			}
+		})
+	}
+	group.Wait()
+}
+
+// commitLate stays open while later seqs commit, and then at once writes the
+// same keys again. A relay that has passed the first rows sends these ahead of them.
+func (w *writers) commitLate(ctx context.Context, random *rand.Rand, writer int) {
+	first := random.IntN(100)
+	for _, open := range []time.Duration{time.Duration(200+random.IntN(2800)) * time.Millisecond, 0} {
+		var messages []message
+		for key := range 3 {
+			messages = append(messages, w.message(random, fmt.Sprintf("late-%d-%d", writer, first+key)))
+		}
+		w.transact(ctx, random, messages, open)
+	}
+	sleep(ctx, time.Duration(random.IntN(1000))*time.Millisecond)
+}
+
+// mixture is in the order of its keys, so that their locks cannot deadlock.
+func (w *writers) mixture(random *rand.Rand) []message {
+	var messages []message
+	for range 1 + random.IntN(32) {
+		key := fmt.Sprint("cold-", random.IntN(coldKeys))
+		if roll := random.IntN(100); roll < 10 {
+			key = fmt.Sprint("hot-", random.IntN(hotKeys))
+		} else if roll < 15 {
+			key = ""
+		}
+		if random.IntN(w.unsendableOneIn) == 0 {
+			messages = append(messages, w.spoil(random, w.message(random, key)))
+		}
+		for range 1 + random.IntN(3) {
+			messages = append(messages, w.message(random, key))
+		}
+	}
+	slices.SortStableFunc(messages, func(a, b message) int { return strings.Compare(a.key, b.key) })
+	return messages
+}
+
+func (w *writers) message(random *rand.Rand, key string) message {
+	return message{id: uuid.Must(uuid.NewV7()).String(), topic: w.topic, key: key, body: noise(random, 32+random.IntN(256))}
+}
+
+func (w *writers) spoil(random *rand.Rand, m message) message {
+	if random.IntN(2) == 0 {
+		m.topic = wrongTopic
+	} else {
+		m.padding = noise(random, oversize)
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.unsendable[m.id] = true
+	return m
+}
+
+func noise(random *rand.Rand, size int) string {
+	raw := make([]byte, size/2)
+	for i := range raw {
+		raw[i] = byte(random.Uint32())
+	}
+	return hex.EncodeToString(raw)
+}
+
+const writeSQL = `
+	WITH entry AS (INSERT INTO ledger VALUES ($1))
+	SELECT count(outbox.enqueue(topic, body, id => id::uuid, key => nullif(key, ''), lock_key => key <> '',
+	                            headers => CASE WHEN padding <> '' THEN jsonb_build_object('padding', padding) END))
+	FROM unnest($2::text[], $3::text[], $4::text[], $5::text[], $6::text[]) AS m (id, topic, key, body, padding)`
+
+func (w *writers) transact(ctx context.Context, random *rand.Rand, messages []message, open time.Duration) {
+	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
+	defer cancel()
+	tx, err := w.db.Begin(ctx)
+	if err != nil {
+		sleep(ctx, 200*time.Millisecond)
+		return
+	}
+	defer func() { _ = tx.Rollback(ctx) }()
+
+	var ids, topics, keys, bodies, paddings []string
+	for _, m := range messages {
+		ids, topics, keys = append(ids, m.id), append(topics, m.topic), append(keys, m.key)
+		bodies, paddings = append(bodies, m.body), append(paddings, m.padding)
+	}
+	number := w.transactions.Add(1)
+	_, err = tx.Exec(ctx, writeSQL, number, ids, topics, keys, bodies, paddings)
+
+	// The keys are locked now, so the log's order is the order of the commits.
+	record := w.log.Begin()
+	for _, m := range messages {
+		record.Add(m.id, m.key, []byte(m.body))
+	}
+	sleep(ctx, open)
+	if err != nil || random.IntN(rollBackOneIn) == 0 {
+		record.End(audit.RolledBack)
+		return
+	}
+	patience := time.Minute
+	if random.IntN(hangUpOneIn) == 0 {
+		patience = time.Duration(random.IntN(500)) * time.Microsecond
+	}
+	commit, cancelCommit := context.WithTimeout(ctx, patience)
+	defer cancelCommit()
+	if tx.Commit(commit) != nil {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		w.inDoubt[number] = record
+		return
+	}
+	record.End(audit.Committed)
+	w.committed.Add(int64(len(messages)))
+}
+
+// settleDoubts asks the writers' own table, and not the outbox, what became of
+// the commits that got no answer. It returns how many of them took effect.
+func (w *writers) settleDoubts(ctx context.Context) (committed int, err error) {
+	for number, record := range w.inDoubt {
+		var found bool
+		if err := w.db.QueryRow(ctx, `SELECT EXISTS (SELECT FROM ledger WHERE number = $1)`, number).Scan(&found); err != nil {
+			return 0, err
+		}
+		record.End(audit.RolledBack)
+		if found {
+			record.End(audit.Committed)
+			committed++
+		}
+	}
+	return committed, nil
+}
