@@ -7,9 +7,10 @@ import (
 	"errors"
 	"fmt"
 	"runtime/debug"
-	"strconv"
 	"time"
 
+	"github.com/outboxrelay/outbox-relay/inbox/internal/retry"
+	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
@@ -17,22 +18,22 @@ import (
 type delivery struct {
 	Message
 	digest   string       // of the body; empty when the id itself is a digest
-	time     sql.NullTime // for the check of its age
+	time     sql.NullTime // when it was written or due; null if its age is not to be checked
 	attempts int
-	parkedID int64 // when it comes from inbox.parked
+	parkedID int64 // its id among the parked messages, or 0 if it comes from the broker
 }
 
-// admit gives the message its identity, and finds what is wrong with it on its face.
-func (in *Inbox) admit(m Message) (*delivery, *parking) {
+// admit unwraps a CloudEvent and settles the id. It refuses a message with no id, or a damaged one.
+func (in *Inbox) admit(m Message) (*delivery, *retry.Refusal) {
 	m, eventErr := m.OpenEvent()
 	d := &delivery{Message: m, digest: hexDigest(m.Body)}
 	var err error
 	if d.ID, err = in.config.Identity.Of(m); err != nil {
-		return d, &parking{reasonNoID, err}
+		return d, &retry.Refusal{Reason: retry.NoID, Err: err}
 	}
 	t, timeErr := m.Time()
 	if err := errors.Join(cmp.Or(m.verify(d.digest), eventErr), timeErr); err != nil {
-		return d, &parking{reasonCorrupt, err}
+		return d, &retry.Refusal{Reason: retry.Corrupt, Err: err}
 	}
 	if d.ID != m.ID {
 		d.digest = ""
@@ -42,21 +43,17 @@ func (in *Inbox) admit(m Message) (*delivery, *parking) {
 	return d, nil
 }
 
-// The timeout keeps a frozen consumer from holding a claim that a rival waits for.
-const claimSQL = `
-	SELECT CASE WHEN NOT inbox.claim($1::text, $2::text, nullif($3::text, ''), $4::timestamptz) THEN 'duplicate'
-	            WHEN inbox.is_blocked($1::text, nullif($5::bytea, '')) THEN 'waiting'
-	            WHEN set_config('idle_in_transaction_session_timeout', $6::text, true) IS NOT NULL THEN 'new' END`
+// claimRefusals are the errors that the SQL function inbox.claim raises, by their SQLSTATE.
+var claimRefusals = map[string]string{"IB001": retry.NoID, "IB002": retry.Conflict, "IB003": retry.TooOld}
 
-var claimRefusals = map[string]reason{"IB001": reasonNoID, "IB002": reasonConflict, "IB003": reasonTooOld}
-
-// attempt claims and handles the message in one transaction. An error is not
-// the message's fault. With neither that nor a parking, it has had its effect.
-func (in *Inbox) attempt(ctx context.Context, d *delivery) (*parking, error) {
+// attempt claims the message and runs the handler, in one transaction. It
+// returns a refusal if the message cannot run or its handler failed, an error if
+// the database is at fault, and nil for both if the message needs nothing more.
+func (in *Inbox) attempt(ctx context.Context, d *delivery) (*retry.Refusal, error) {
 	leave, err := in.enter(ctx, d)
 	defer leave()
-	if errors.Is(err, errCrashed) {
-		return &parking{reasonCrashed, err}, nil
+	if errors.Is(err, retry.ErrCrashed) {
+		return &retry.Refusal{Reason: retry.Crashed, Err: err}, nil
 	} else if err != nil {
 		return nil, err
 	}
@@ -67,20 +64,18 @@ func (in *Inbox) attempt(ctx context.Context, d *delivery) (*parking, error) {
 	if !in.config.SkipParked && d.parkedID == 0 {
 		orderKey = []byte(d.Key)
 	}
-	var state string
-	tx, err := in.db.begin(ctx, &state, claimSQL, in.config.Consumer, d.ID, d.digest, d.time, orderKey,
-		strconv.FormatInt((in.config.Timeout+time.Second).Milliseconds(), 10))
-	if reason, refused := claimRefusals[sqlState(err)]; refused {
-		return &parking{reason, err}, nil
+	tx, state, err := in.db.Claim(ctx, d.ID, d.digest, d.time, orderKey, in.config.Timeout+time.Second)
+	if reason, refused := claimRefusals[inboxdb.SQLState(err)]; refused {
+		return &retry.Refusal{Reason: reason, Err: err}, nil
 	} else if err != nil {
 		return nil, err
 	}
 	if state == "waiting" {
 		_ = tx.Rollback(ctx)
-		return &parking{reasonWaiting, errors.New("an earlier message of its key is parked")}, nil
+		return &retry.Refusal{Reason: retry.Waiting, Err: errors.New("an earlier message of its key is parked")}, nil
 	}
 	if d.parkedID != 0 {
-		if err := tx.QueryRow(ctx, `DELETE FROM inbox.parked WHERE id = $1::bigint RETURNING 1`, d.parkedID).Scan(new(int)); err != nil {
+		if err := in.db.Unpark(ctx, tx, d.parkedID); err != nil {
 			_ = tx.Rollback(ctx)
 			if errors.Is(err, sql.ErrNoRows) { // discarded since it was leased
 				err = nil
@@ -103,8 +98,8 @@ func (in *Inbox) attempt(ctx context.Context, d *delivery) (*parking, error) {
 	return nil, nil
 }
 
-// finish ends the transaction, one way or the other.
-func (in *Inbox) finish(ctx context.Context, tx transaction, d *delivery, run bool) (err error) {
+// finish runs the handler if run is set, and commits. An error or a panic rolls back.
+func (in *Inbox) finish(ctx context.Context, tx inboxdb.Tx, d *delivery, run bool) (err error) {
 	ctx, span := startSpan(ctx, in.config.Consumer, &d.Message, !run)
 	defer endSpan(span, &err)
 	defer func() {
@@ -119,7 +114,7 @@ func (in *Inbox) finish(ctx context.Context, tx transaction, d *delivery, run bo
 		m := d.Message
 		m.IdempotencyKey = IdempotencyKey(in.config.Consumer, d.ID)
 		start := time.Now()
-		err := tx.handle(ctx, m)
+		err := in.handle(ctx, tx, m)
 		in.metrics.HandlerTime.Observe(time.Since(start).Seconds())
 		if err != nil {
 			return err
@@ -129,16 +124,16 @@ func (in *Inbox) finish(ctx context.Context, tx transaction, d *delivery, run bo
 }
 
 // blame decides whether a failed attempt is the message's or the database's.
-func (in *Inbox) blame(ctx context.Context, d *delivery, err error) (*parking, error) {
-	switch sqlState(err) {
+func (in *Inbox) blame(ctx context.Context, d *delivery, err error) (*retry.Refusal, error) {
+	switch inboxdb.SQLState(err) {
 	// Serialization, deadlock, shutdown, crash, start-up, read-only, disk full.
 	case "40001", "40P01", "57P01", "57P02", "57P03", "25006", "53100":
 		return nil, err
 	}
-	if down := in.query(ctx, `SELECT 1`, nil, new(int)); down != nil {
+	if down := in.db.Ping(ctx); down != nil {
 		return nil, down
 	}
 	in.metrics.Failures.Inc()
 	in.log.Warn("the handler failed", "id", d.ID, "topic", d.Topic, "error", errorText(err))
-	return &parking{reasonFailed, err}, nil
+	return &retry.Refusal{Reason: retry.Failed, Err: err, Permanent: errors.Is(err, ErrPermanent)}, nil
 }

@@ -5,6 +5,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/outboxrelay/outbox-relay/inbox/internal/retry"
 )
 
 func TestOtherProducersEventsAreKnownBySourceAndID(t *testing.T) {
@@ -37,7 +39,7 @@ func TestADamagedEventIsParkedWhole(t *testing.T) {
 		m.ID, m.ContentType = "1", "application/cloudevents+json"
 		d, refusal := new(Inbox).admit(m)
 		require.NotNil(t, refusal, name)
-		assert.Equal(t, reasonCorrupt, refusal.reason, name)
+		assert.Equal(t, retry.Corrupt, refusal.Reason, name)
 		assert.Equal(t, m, d.Message, name)
 	}
 }

@@ -3,6 +3,7 @@ package inbox
 import (
 	"cmp"
 	"context"
+	"database/sql"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -54,6 +55,12 @@ type Cache interface {
 	Lookup(ctx context.Context, consumer, messageID string) (digest string, known bool)
 	// Remember is called only after the commit.
 	Remember(ctx context.Context, consumer, messageID, digest string)
+}
+
+var sqlLevels = map[pgx.TxIsoLevel]sql.IsolationLevel{
+	pgx.ReadCommitted:  sql.LevelReadCommitted,
+	pgx.RepeatableRead: sql.LevelRepeatableRead,
+	pgx.Serializable:   sql.LevelSerializable,
 }
 
 func (c Config) withDefaults() Config {

@@ -7,6 +7,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/assert"
+
+	"github.com/outboxrelay/outbox-relay/inbox/internal/retry"
 )
 
 func TestALateRetryDoesNotRepeatWhatACopyHasDone(t *testing.T) {
@@ -28,7 +30,7 @@ func TestAFailedMessageIsParkedWhenAnotherBodyHasTakenItsID(t *testing.T) {
 	in := r.inbox(Config{}, apply)
 	r.process(in, message("1", "", "winner"))
 	for _, body := range []string{"winner", "loser"} {
-		assert.NoError(t, in.park(r.ctx, &delivery{Message: message("1", "", body)}, &parking{reasonFailed, ErrPermanent}))
+		assert.NoError(t, in.park(r.ctx, &delivery{Message: message("1", "", body)}, &retry.Refusal{Reason: retry.Failed, Err: ErrPermanent}))
 	}
 	assert.Equal(t, []string{"loser"}, r.column(`SELECT encode(body, 'escape') FROM inbox.parked`))
 }

@@ -11,16 +11,15 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"math/rand/v2"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/outboxrelay/outbox-relay/inbox/internal/metrics"
-	"github.com/outboxrelay/outbox-relay/internal/rules"
+	"github.com/outboxrelay/outbox-relay/inbox/internal/retry"
+	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
 )
 
 // Handler applies one message through tx, where it can also enqueue follow-up
@@ -42,20 +41,22 @@ type Processor interface {
 	// attempt that has begun. Call it concurrently for different keys, and in
 	// order for one key.
 	Process(ctx context.Context, m Message) error
-	// Run does the upkeep until ctx ends, and then returns nil. An error means
+	// Run does the background work until ctx ends, and then returns nil. An error means
 	// that Process cannot work either.
 	Run(ctx context.Context) error
 }
 
+type txHandler func(context.Context, inboxdb.Tx, Message) error
+
 // Inbox is one consumer's handler and its record of claims.
 type Inbox struct {
 	config  Config
-	db      database
+	db      inboxdb.Consumer
+	handle  txHandler
+	retry   *retry.Loop
 	log     *slog.Logger
 	metrics *metrics.Inbox
-
-	alone      sync.RWMutex // see enter
-	lastOutage atomic.Int64 // when one was logged, in Unix seconds
+	alone   sync.RWMutex // held exclusively by a message that may kill the process; see enter
 }
 
 // New makes an inbox on pgx. It does not connect.
@@ -64,7 +65,8 @@ func New(pool *pgxpool.Pool, config Config, handler Handler) (*Inbox, error) {
 		return nil, errors.New("inbox: the pool and the handler must not be nil")
 	}
 	config = config.withDefaults()
-	return newInbox(config, pgxDatabase{pool, config.Isolation, handler})
+	return newInbox(config, inboxdb.OnPgx(pool, config.Isolation, inboxdb.DefaultSchema, config.Consumer),
+		func(ctx context.Context, tx inboxdb.Tx, m Message) error { return handler(ctx, tx.(pgx.Tx), m) })
 }
 
 // NewSQL makes an inbox on database/sql, with a driver whose errors have a
@@ -74,10 +76,13 @@ func NewSQL(db *sql.DB, config Config, handler SQLHandler) (*Inbox, error) {
 		return nil, errors.New("inbox: the database and the handler must not be nil")
 	}
 	config = config.withDefaults()
-	return newInbox(config, sqlDatabase{db, sqlLevels[config.Isolation], handler})
+	return newInbox(config, inboxdb.OnSQL(db, sqlLevels[config.Isolation], inboxdb.DefaultSchema, config.Consumer),
+		func(ctx context.Context, tx inboxdb.Tx, m Message) error {
+			return handler(ctx, tx.(inboxdb.SQLTx).Tx, m)
+		})
 }
 
-func newInbox(config Config, db database) (*Inbox, error) {
+func newInbox(config Config, db inboxdb.Consumer, handle txHandler) (*Inbox, error) {
 	if err := config.validate(); err != nil {
 		return nil, err
 	}
@@ -85,13 +90,12 @@ func newInbox(config Config, db database) (*Inbox, error) {
 	if err != nil {
 		return nil, fmt.Errorf("inbox: %w", err)
 	}
-	return &Inbox{config: config, db: db, log: config.Logger.With("consumer", config.Consumer), metrics: m}, nil
+	log := config.Logger.With("consumer", config.Consumer)
+	return &Inbox{config: config, db: db, handle: handle, log: log, metrics: m, retry: &retry.Loop{
+		MaxAttempts: config.MaxAttempts, Handler: retry.Backoff{Min: config.RetryMin, Max: config.RetryMax},
+		Outage: retry.Backoff{Min: 50 * time.Millisecond, Max: 3 * time.Second}, Log: log, Warning: "waiting for the database",
+	}}, nil
 }
-
-const (
-	statementTimeout                      = 30 * time.Second
-	shortestOutageWait, longestOutageWait = 50 * time.Millisecond, 3 * time.Second
-)
 
 // Process implements Processor.
 func (in *Inbox) Process(ctx context.Context, m Message) error {
@@ -106,77 +110,12 @@ func (in *Inbox) Process(ctx context.Context, m Message) error {
 			return nil
 		}
 	}
-	refusal, err := in.attemptUntilSettled(ctx, d)
-	if refusal != nil {
+	refusal, attempts, err := in.retry.Run(ctx, func() (*retry.Refusal, error) { return in.attempt(ctx, d) })
+	if d.attempts = attempts; refusal != nil {
 		return in.park(ctx, d, refusal)
 	}
 	if err == nil && cache != nil {
 		cache.Remember(ctx, in.config.Consumer, d.ID, d.digest)
 	}
 	return err
-}
-
-// attemptUntilSettled returns neither a parking nor an error when the message
-// has had its effect.
-func (in *Inbox) attemptUntilSettled(ctx context.Context, d *delivery) (*parking, error) {
-	for outages := 0; ctx.Err() == nil; {
-		refusal, err := in.attempt(ctx, d)
-		switch {
-		case err != nil:
-			outages++
-			in.pause(ctx, outages, err)
-		case refusal == nil || refusal.reason != reasonFailed:
-			return refusal, nil
-		default:
-			d.attempts++
-			if in.givesUp(d, refusal) {
-				return refusal, nil
-			}
-			sleep(ctx, in.retryWait(d))
-		}
-	}
-	return nil, ctx.Err()
-}
-
-func (in *Inbox) givesUp(d *delivery, refusal *parking) bool {
-	return d.attempts >= in.config.MaxAttempts || errors.Is(refusal.err, ErrPermanent)
-}
-
-func (in *Inbox) retryWait(d *delivery) time.Duration {
-	return rules.Backoff(d.attempts, in.config.RetryMin, in.config.RetryMax, rand.Float64())
-}
-
-// pause waits after the nth error in a row that is not the message's fault.
-func (in *Inbox) pause(ctx context.Context, n int, err error) {
-	now := time.Now().Unix()
-	if last := in.lastOutage.Load(); ctx.Err() == nil && now-last >= 30 && in.lastOutage.CompareAndSwap(last, now) {
-		in.log.Warn("waiting for the database", "error", err)
-	}
-	sleep(ctx, rules.Backoff(n, shortestOutageWait, longestOutageWait, rand.Float64()))
-}
-
-// query runs one statement by itself. Once begun, it outlives ctx.
-func (in *Inbox) query(ctx context.Context, sql string, args []any, dest ...any) error {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), statementTimeout)
-	defer cancel()
-	return in.db.QueryRow(ctx, sql, args...).Scan(dest...)
-}
-
-// persist repeats a statement that returns a number until it succeeds or ctx ends.
-func (in *Inbox) persist(ctx context.Context, sql string, args ...any) (result int, err error) {
-	for n := 1; ; n++ {
-		if err = in.query(ctx, sql, args, &result); err == nil {
-			return result, nil
-		}
-		if in.pause(ctx, n, err); ctx.Err() != nil {
-			return 0, ctx.Err()
-		}
-	}
-}
-
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
-	}
 }

@@ -145,7 +145,7 @@ func TestAnOutagePausesAndCostsNoAttempt(t *testing.T) {
 
 	done := make(chan error)
 	go func() { done <- in.Process(r.ctx, message("1", "", "x")) }()
-	require.Eventually(t, func() bool { return in.lastOutage.Load() != 0 }, patience, 10*time.Millisecond)
+	require.Eventually(t, func() bool { return in.retry.WarnedAt.Load() != 0 }, patience, 10*time.Millisecond)
 	stopped, cancel := context.WithTimeout(r.ctx, 200*time.Millisecond)
 	defer cancel()
 	assert.Error(t, in.Process(stopped, message("", "", "must not be acknowledged unparked")))

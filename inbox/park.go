@@ -4,49 +4,30 @@ import (
 	"context"
 	"encoding/json"
 	"strings"
-)
 
-// reason is why a message is parked, as in the column of that name.
-type reason string
-
-const (
-	reasonFailed   reason = "failed"
-	reasonCrashed  reason = "crashed"
-	reasonWaiting  reason = "waiting"
-	reasonNoID     reason = "no_id"
-	reasonCorrupt  reason = "corrupt"
-	reasonConflict reason = "conflict"
-	reasonTooOld   reason = "too_old"
+	"github.com/outboxrelay/outbox-relay/inbox/internal/retry"
+	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
 )
 
 const maxErrorBytes = 8000
 
-// parking is the decision that a message cannot have its effect now.
-type parking struct {
-	reason reason
-	err    error
-}
-
-const parkSQL = `
-	SELECT 1 FROM inbox.park($1::text, $2::text, $3::text, nullif($4::text, ''), $5::bytea, nullif($6::bytea, ''),
-		nullif($7::text, ''), $8::text::jsonb, nullif($9::text, ''), nullif($10::text, ''), $11::int)`
-
-func (in *Inbox) park(ctx context.Context, d *delivery, p *parking) error {
-	_, err := in.persist(ctx, parkSQL, in.config.Consumer, string(p.reason), errorText(p.err), d.ID, d.Body, []byte(d.Key),
-		asText(d.Topic), encodeHeaders(d.Headers), asText(d.Type), asText(d.ContentType), d.attempts)
+func (in *Inbox) park(ctx context.Context, d *delivery, r *retry.Refusal) error {
+	row := inboxdb.Row{MessageID: d.ID, Topic: asText(d.Topic), Type: asText(d.Type), ContentType: asText(d.ContentType),
+		Headers: encodeHeaders(d.Headers), Key: []byte(d.Key), Body: d.Body, Attempts: d.attempts}
+	err := in.retry.Persist(ctx, func() error { return in.db.Park(ctx, row, r.Reason, errorText(r.Err)) })
 	if err == nil {
-		in.noteParked(d, p)
+		in.noteParked(d, r)
 	}
 	return err
 }
 
-func (in *Inbox) noteParked(d *delivery, p *parking) {
+func (in *Inbox) noteParked(d *delivery, r *retry.Refusal) {
 	in.metrics.Parked.Inc()
-	if p.reason == reasonConflict {
+	if r.Reason == retry.Conflict {
 		in.metrics.Conflicts.Inc()
 	}
-	if p.reason != reasonWaiting {
-		in.log.Error("parked a message; see `relay inbox list`", "id", d.ID, "topic", d.Topic, "reason", p.reason, "error", errorText(p.err))
+	if r.Reason != retry.Waiting {
+		in.log.Error("parked a message; see `relay inbox list`", "id", d.ID, "topic", d.Topic, "reason", r.Reason, "error", errorText(r.Err))
 	}
 }
 

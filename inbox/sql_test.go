@@ -43,7 +43,7 @@ func TestTheDocumentedGrantsAreEnough(t *testing.T) {
 	r.process(in, Message{ID: "1", Redelivered: true}, message("", "k", ""), message("2", "k", ""))
 	r.retryParked()
 	r.await(nothingParked + ` AND (SELECT count(*) = 3 AND min(claimed_at) > '2001-01-01Z' FROM inbox.claims)`)
-	assert.Zero(t, in.lastOutage.Load(), "some statement failed")
+	assert.Zero(t, in.retry.WarnedAt.Load(), "some statement failed")
 }
 
 func TestWhatIsAcknowledgedCommitsSynchronously(t *testing.T) {

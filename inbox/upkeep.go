@@ -8,95 +8,79 @@ import (
 	"sync"
 	"time"
 
+	"github.com/outboxrelay/outbox-relay/inbox/internal/retry"
 	"github.com/outboxrelay/outbox-relay/internal/migrate"
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
-const (
-	parkedInterval = 500 * time.Millisecond
-	expiryInterval = time.Minute
-	expiryBatch    = 1000
-)
+const parkedInterval, expiryInterval = 500 * time.Millisecond, time.Minute
 
 // Run implements Processor. It runs the parked messages that an operator has
 // retried or that no longer wait for another, and deletes old claims. It fails
 // only when the schema is missing or too old.
 func (in *Inbox) Run(ctx context.Context) error {
 	for n := 1; ; n++ {
-		limited, cancel := context.WithTimeout(ctx, statementTimeout)
-		err := migrate.Check(limited, in.db, "inbox")
-		cancel()
+		err := in.db.CheckSchema(ctx)
 		if errors.Is(err, migrate.ErrOutdated) {
 			return fmt.Errorf("inbox: %w", err)
 		} else if err == nil || ctx.Err() != nil {
 			break
 		}
-		in.pause(ctx, n, err)
+		in.retry.Pause(ctx, n, err)
 	}
-	var chores sync.WaitGroup
-	for _, chore := range []func(context.Context) (time.Duration, error){in.runParked, in.expire} {
-		chores.Go(func() {
+	var jobs sync.WaitGroup
+	for _, job := range []func(context.Context) (time.Duration, error){in.runParked, in.expire} {
+		jobs.Go(func() {
 			for failures := 0; ctx.Err() == nil; {
-				if wait, err := chore(ctx); err != nil {
+				if rest, err := job(ctx); err != nil {
 					failures++
-					in.pause(ctx, failures, err)
+					in.retry.Pause(ctx, failures, err)
 				} else {
 					failures = 0
-					sleep(ctx, wait)
+					_ = wait.For(ctx, rest)
 				}
 			}
 		})
 	}
-	chores.Wait()
+	jobs.Wait()
 	return nil
 }
 
-// expire deletes one batch, and after a full one rests as long as it took.
+// expire deletes one batch of old claims, and returns how long to rest: as long
+// as that took if there are more.
 func (in *Inbox) expire(ctx context.Context) (time.Duration, error) {
 	start := time.Now()
-	var deleted int
-	if err := in.query(ctx, `SELECT inbox.expire($1::int)`, []any{expiryBatch}, &deleted); err != nil || deleted == expiryBatch {
+	if more, err := in.db.Expire(ctx); more || err != nil {
 		return time.Since(start), err
 	}
-	// These were left by crashes, of messages that then went to another queue or away.
-	return expiryInterval, in.query(ctx, `
-		WITH gone AS (DELETE FROM inbox.starts WHERE started_at < now() - (SELECT retention FROM inbox.settings))
-		SELECT 1`, nil, &deleted)
+	return expiryInterval, nil
 }
 
-const leaseSQL = `
-	SELECT id, claim_id, attempts, coalesce(topic, ''), key, coalesce(type, ''), coalesce(content_type, ''),
-	       coalesce(headers, '{}')::text, body
-	FROM inbox.lease_parked($1::text, $2::bigint * interval '1 ms', $3::boolean, $4::bigint)`
-
-// runParked makes one round of the parked messages, oldest first.
+// runParked runs each parked message that is due, oldest first, and returns how long to rest.
 func (in *Inbox) runParked(ctx context.Context) (time.Duration, error) {
 	lease := 2*in.config.Timeout + time.Second // it may have to wait for its turn to run alone
 	for after := int64(0); ctx.Err() == nil; {
-		var (
-			d       delivery
-			key     []byte
-			headers string
-		)
 		start := time.Now()
-		err := in.query(ctx, leaseSQL, []any{in.config.Consumer, lease.Milliseconds(), !in.config.SkipParked, after},
-			&d.parkedID, &d.ID, &d.attempts, &d.Topic, &key, &d.Type, &d.ContentType, &headers, &d.Body)
+		id, row, err := in.db.Lease(ctx, lease, !in.config.SkipParked, after)
 		if errors.Is(err, sql.ErrNoRows) {
-			// The search walks every blocked row, so rest in proportion.
+			// The search reads every message that waits behind its key, so rest longer when it was slow.
 			return max(parkedInterval, min(20*time.Since(start), time.Minute)), nil
 		} else if err != nil {
 			return 0, err
 		}
-		after, d.Key, d.Headers = d.parkedID, string(key), decodeHeaders(headers)
-		d.digest = in.parkedDigest(d.Message)
-		if err := in.runLeased(ctx, &d); err != nil {
+		after = id
+		m := Message{ID: row.MessageID, Topic: row.Topic, Key: string(row.Key), Type: row.Type, ContentType: row.ContentType,
+			Headers: decodeHeaders(row.Headers), Body: row.Body}
+		if err := in.runLeased(ctx, &delivery{Message: m, digest: in.parkedDigest(m), attempts: row.Attempts, parkedID: id}); err != nil {
 			return 0, err
 		}
 	}
 	return 0, nil
 }
 
-// parkedDigest is empty if the id is itself a digest, and for a damaged body,
-// which must not make its sound copy a conflict.
+// parkedDigest is the digest to claim a parked message with. There is none if the
+// id is itself a digest. Nor is there for a damaged body, or a sound copy that
+// came later would differ from the claim and be parked as a conflict.
 func (in *Inbox) parkedDigest(m Message) string {
 	digest := hexDigest(m.Body)
 	if derived, _ := in.config.Identity.Of(Message{Body: m.Body}); derived == m.ID || m.verify(digest) != nil {
@@ -108,33 +92,23 @@ func (in *Inbox) parkedDigest(m Message) string {
 // A parked message is not checked for age or damage again: either it passed
 // when it came, or an operator has chosen to run it.
 func (in *Inbox) runLeased(ctx context.Context, d *delivery) error {
-	refusal := &parking{reasonCrashed, errCrashed}
-	// Each attempt before this one was counted when it began, and none said that it was the last.
+	refusal := &retry.Refusal{Reason: retry.Crashed, Err: retry.ErrCrashed}
+	// A lease counts its attempt beforehand, and a last attempt that fails leaves the
+	// message for an operator. So a count above the limit means that the last one crashed.
 	if d.attempts <= in.config.MaxAttempts {
 		var err error
 		if refusal, err = in.attempt(ctx, d); err != nil {
-			_, _ = in.persist(ctx, refundSQL, d.parkedID)
+			_ = in.retry.Persist(ctx, func() error { return in.db.Refund(ctx, d.parkedID) })
 			return err
 		} else if refusal == nil {
 			return nil
 		}
 	}
-	wait := sql.NullInt64{Int64: in.retryWait(d).Milliseconds(), Valid: refusal.reason == reasonFailed && !in.givesUp(d, refusal)}
-	_, err := in.persist(ctx, reparkSQL, d.parkedID, string(refusal.reason), errorText(refusal.err), wait)
-	if err == nil && !wait.Valid {
+	again := refusal.Reason == retry.Failed && !refusal.Permanent && d.attempts < in.config.MaxAttempts
+	delay := sql.NullInt64{Int64: in.retry.Handler.After(d.attempts).Milliseconds(), Valid: again}
+	err := in.retry.Persist(ctx, func() error { return in.db.Repark(ctx, d.parkedID, refusal.Reason, errorText(refusal.Err), delay) })
+	if err == nil && !again {
 		in.noteParked(d, refusal)
 	}
 	return err
 }
-
-const (
-	refundSQL = `
-		WITH changed AS (UPDATE inbox.parked SET attempts = greatest(attempts - 1, 0), run_after = now() WHERE id = $1::bigint)
-		SELECT 1`
-	reparkSQL = `
-		WITH changed AS (
-			UPDATE inbox.parked SET reason = $2::text, error = $3::text, run_after = now() + $4::bigint * interval '1 ms',
-				claim_id = CASE WHEN $2::text <> 'conflict' THEN claim_id END
-			WHERE id = $1::bigint)
-		SELECT 1`
-)

@@ -11,6 +11,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/outboxrelay/outbox-relay/inbox/internal/lanes"
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
 const (
@@ -36,13 +37,8 @@ type member struct {
 func (m *member) run(ctx context.Context, client *kgo.Client) {
 	var committer sync.WaitGroup
 	committer.Go(func() {
-		for {
-			select {
-			case <-ctx.Done():
-				return
-			case <-time.After(tick):
-				m.commit(ctx, client, m.owned)
-			}
+		for wait.For(ctx, tick) == nil {
+			m.commit(ctx, client, m.owned)
 		}
 	})
 	for ctx.Err() == nil {

@@ -9,20 +9,19 @@ import (
 	"fmt"
 	"log/slog"
 	"math"
-	"math/rand/v2"
 	"strings"
 	"time"
 
 	"github.com/outboxrelay/outbox-relay/inbox"
 	"github.com/outboxrelay/outbox-relay/inbox/internal/lanes"
-	"github.com/outboxrelay/outbox-relay/internal/rules"
+	"github.com/outboxrelay/outbox-relay/inbox/internal/retry"
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 	sink "github.com/outboxrelay/outbox-relay/sinks/rabbitmq"
 )
 
-const (
-	defaultPrefetch           = 256
-	shortestWait, longestWait = 100 * time.Millisecond, 5 * time.Second
-)
+const defaultPrefetch = 256
+
+var reconnect = retry.Backoff{Min: 100 * time.Millisecond, Max: 5 * time.Second}
 
 // Config says what to consume. URLs and Queue are required; any other field
 // left at zero takes the default in its comment.
@@ -80,10 +79,7 @@ func Consume(ctx context.Context, config Config, p inbox.Processor) error {
 				config.Logger.Warn("cannot consume from RabbitMQ; trying again", "error", err)
 			}
 			failures++
-			select {
-			case <-ctx.Done():
-			case <-time.After(rules.Backoff(failures, shortestWait, longestWait, rand.Float64())):
-			}
+			_ = wait.For(ctx, reconnect.After(failures))
 		}
 		return nil
 	})

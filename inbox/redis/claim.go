@@ -12,6 +12,7 @@ import (
 	goredis "github.com/redis/go-redis/v9"
 
 	"github.com/outboxrelay/outbox-relay/inbox"
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
 var (
@@ -37,7 +38,7 @@ type claim struct {
 	message inbox.Message // with the id that it is claimed under
 	digest  string        // of the body; empty matches any
 	sent    time.Time     // zero if unknown
-	forced  bool          // an operator's wish, whatever its age and its crashes
+	forced  bool          // an operator retries or discards it, so its age and crashes are not checked
 
 	owner string    // new for each attempt
 	alone bool      // no other handler of this process runs beside it
@@ -60,14 +61,14 @@ func (in *Inbox) step(ctx context.Context, name string, c claim) (string, error)
 
 // settle repeats a step until Redis takes it or ctx ends.
 func (in *Inbox) settle(ctx context.Context, name string, c claim) error {
-	return in.persist(ctx, func() error {
+	return in.retry.Persist(ctx, func() error {
 		_, err := in.step(ctx, name, c)
 		return err
 	})
 }
 
-// acquire waits out rivals and outages, and so fails only when ctx ends.
-// Otherwise the caller must call leave.
+// acquire takes the message's lease. It waits while another process has it or
+// Redis is down, and so fails only when ctx ends. Otherwise the caller must call leave.
 func (in *Inbox) acquire(ctx context.Context, c *claim) (answer string, leave func(), err error) {
 	c.owner, c.alone = rand.Text(), false
 	for n := 1; ctx.Err() == nil; n++ {
@@ -87,7 +88,7 @@ func (in *Inbox) acquire(ctx context.Context, c *claim) (answer string, leave fu
 		if err == nil && answer == suspect {
 			c.alone = true
 		} else {
-			in.pause(ctx, n, err)
+			in.retry.Pause(ctx, n, err)
 		}
 	}
 	return "", nil, ctx.Err()
@@ -125,7 +126,7 @@ func (in *Inbox) trustedLease() time.Duration { return in.config.Lease / 10 * 9 
 func (in *Inbox) renew(ctx context.Context, c claim, lose func()) {
 	expiry := time.AfterFunc(in.trustedLease()-time.Since(c.asked), lose)
 	defer expiry.Stop()
-	for sleep(ctx, in.config.Lease/5) {
+	for wait.For(ctx, in.config.Lease/5) == nil {
 		asked := time.Now()
 		if answer, err := in.step(ctx, "renew", c); answer == held {
 			expiry.Reset(in.trustedLease() - time.Since(asked))

@@ -7,17 +7,15 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"math/rand/v2"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	goredis "github.com/redis/go-redis/v9"
 
 	"github.com/outboxrelay/outbox-relay/inbox"
 	"github.com/outboxrelay/outbox-relay/inbox/internal/metrics"
-	"github.com/outboxrelay/outbox-relay/internal/rules"
+	"github.com/outboxrelay/outbox-relay/inbox/internal/retry"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
@@ -36,9 +34,8 @@ type Inbox struct {
 	handler Handler
 	log     *slog.Logger
 	metrics *metrics.Inbox
-
-	alone      sync.RWMutex // held exclusively by a message that may kill the process
-	lastOutage atomic.Int64 // when one was logged, in Unix seconds
+	retry   *retry.Loop
+	alone   sync.RWMutex // held exclusively by a message that may kill the process
 }
 
 // New makes a stand-alone inbox. It does not connect.
@@ -54,14 +51,18 @@ func New(client goredis.UniversalClient, config Config, handler Handler) (*Inbox
 	if err != nil {
 		return nil, fmt.Errorf("redis: %w", err)
 	}
-	return &Inbox{client: client, config: config, handler: handler, log: config.Logger.With("consumer", config.Consumer), metrics: m}, nil
+	log := config.Logger.With("consumer", config.Consumer)
+	return &Inbox{client: client, config: config, handler: handler, log: log, metrics: m, retry: &retry.Loop{
+		MaxAttempts: config.MaxAttempts, Handler: retry.Backoff{Min: config.RetryMin, Max: config.RetryMax},
+		Outage: retry.Backoff{Min: 20 * time.Millisecond, Max: time.Second}, Log: log, Warning: "waiting for Redis",
+	}}, nil
 }
 
 // Run implements inbox.Processor. Redis expires the marks by itself, so Run
 // only warns of server settings that can lose them.
 func (in *Inbox) Run(ctx context.Context) error {
 	var info string
-	_ = in.persist(ctx, func() (err error) {
+	_ = in.retry.Persist(ctx, func() (err error) {
 		info, err = within(ctx, callTimeout, func(ctx context.Context) (string, error) { return in.client.Info(ctx).Result() })
 		if goredis.HasErrorPrefix(err, "NOPERM") || goredis.HasErrorPrefix(err, "unknown command") {
 			return nil
@@ -83,7 +84,7 @@ func (in *Inbox) Process(ctx context.Context, m inbox.Message) error {
 	m, eventErr := m.OpenEvent()
 	id, err := in.config.Identity.Of(m)
 	if err != nil {
-		return in.park(ctx, claim{message: m}, &refusal{reasonNoID, err}, 0)
+		return in.park(ctx, claim{message: m}, &retry.Refusal{Reason: retry.NoID, Err: err}, 0)
 	}
 	c := claim{message: m}
 	if c.message.ID = id; id == m.ID {
@@ -91,37 +92,26 @@ func (in *Inbox) Process(ctx context.Context, m inbox.Message) error {
 	}
 	damage := cmp.Or(m.Verify(), eventErr)
 	if damage != nil {
-		c.digest = "" // or a retry of it would make its sound copy a conflict
+		c.digest = "" // if an operator runs it, a sound copy that comes later must not count as a conflict
 	}
 	sent, timeErr := m.Time()
 	if err := errors.Join(damage, timeErr); err != nil {
-		return in.park(ctx, c, &refusal{reasonCorrupt, err}, 0)
+		return in.park(ctx, c, &retry.Refusal{Reason: retry.Corrupt, Err: err}, 0)
 	}
 	if _, replay := m.Headers[sinks.HeaderReplay]; !replay || !in.config.AllowOldReplays {
 		c.sent = sent
 	}
-
-	for attempts := 0; ; {
-		refused, err := in.attempt(ctx, c)
-		if refused == nil {
-			return err
-		}
-		if refused.reason != reasonFailed {
-			return in.park(ctx, c, refused, attempts)
-		}
-		if !errors.Is(refused.err, ErrLeaseLost) {
-			attempts++
-		}
-		if attempts >= in.config.MaxAttempts || errors.Is(refused.err, inbox.ErrPermanent) {
-			return in.park(ctx, c, refused, attempts)
-		}
-		sleep(ctx, rules.Backoff(attempts, in.config.RetryMin, in.config.RetryMax, rand.Float64()))
+	refused, attempts, err := in.retry.Run(ctx, func() (*retry.Refusal, error) { return in.attempt(ctx, c) })
+	if refused != nil {
+		return in.park(ctx, c, refused, attempts)
 	}
+	return err
 }
 
-// attempt runs the handler at most once. It fails only when ctx ends. With
-// neither a refusal nor an error, the message has had its effect.
-func (in *Inbox) attempt(ctx context.Context, c claim) (*refusal, error) {
+// attempt runs the handler at most once. It returns a refusal if the message
+// cannot run or its handler failed, an error if ctx has ended, and nil for both
+// if the message has had its effect.
+func (in *Inbox) attempt(ctx context.Context, c claim) (*retry.Refusal, error) {
 	answer, leave, err := in.acquire(ctx, &c)
 	if err != nil {
 		return nil, err
@@ -131,7 +121,7 @@ func (in *Inbox) attempt(ctx context.Context, c claim) (*refusal, error) {
 		in.metrics.Duplicates.Inc()
 		return nil, nil
 	} else if answer != held {
-		return &refusal{answer, errors.New(explanations[answer])}, nil
+		return &retry.Refusal{Reason: answer, Err: explanations[answer]}, nil
 	}
 
 	failure := in.handle(ctx, c)
@@ -144,37 +134,6 @@ func (in *Inbox) attempt(ctx context.Context, c claim) (*refusal, error) {
 	if err := in.settle(ctx, "release", c); err != nil {
 		return nil, err
 	}
-	return &refusal{reasonFailed, failure}, nil
-}
-
-// persist repeats call until it succeeds or ctx ends. It calls at least once.
-func (in *Inbox) persist(ctx context.Context, call func() error) error {
-	for n := 1; ; n++ {
-		err := call()
-		if err == nil {
-			return nil
-		}
-		if !in.pause(ctx, n, err) {
-			return ctx.Err()
-		}
-	}
-}
-
-// pause waits for the nth time in a row, for a rival or, with an error, for Redis.
-func (in *Inbox) pause(ctx context.Context, n int, err error) bool {
-	now, last := time.Now().Unix(), in.lastOutage.Load()
-	if err != nil && ctx.Err() == nil && now-last >= 30 && in.lastOutage.CompareAndSwap(last, now) {
-		in.log.Warn("waiting for Redis", "error", err)
-	}
-	return sleep(ctx, rules.Backoff(n, 20*time.Millisecond, time.Second, rand.Float64()))
-}
-
-// sleep reports whether ctx lasted.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(d):
-		return ctx.Err() == nil
-	}
+	return &retry.Refusal{Reason: retry.Failed, Err: failure,
+		Permanent: errors.Is(failure, inbox.ErrPermanent), Free: errors.Is(failure, ErrLeaseLost)}, nil
 }

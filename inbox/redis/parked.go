@@ -14,27 +14,14 @@ import (
 	goredis "github.com/redis/go-redis/v9"
 
 	"github.com/outboxrelay/outbox-relay/inbox"
+	"github.com/outboxrelay/outbox-relay/inbox/internal/retry"
 )
 
-const (
-	reasonFailed   = "failed"
-	reasonCrashed  = "crashed"
-	reasonNoID     = "no_id"
-	reasonCorrupt  = "corrupt"
-	reasonConflict = "conflict"
-	reasonTooOld   = "too_old"
-)
-
-var explanations = map[string]string{
-	reasonCrashed:  "the process ended each time that the handler ran this message",
-	reasonConflict: "the message's id came before with a different body",
-	reasonTooOld:   "the message is older than the done marks that are kept, and may have run before",
-}
-
-// refusal is why a message did not have its effect.
-type refusal struct {
-	reason string
-	err    error
+// explanations are for the reasons to park that the script gives.
+var explanations = map[string]error{
+	retry.Crashed:  retry.ErrCrashed,
+	retry.Conflict: errors.New("the message's id came before with a different body"),
+	retry.TooOld:   errors.New("the message is older than the done marks that are kept, and may have run before"),
 }
 
 func errorText(err error) string { return fmt.Sprintf("%.8000s", err.Error()) }
@@ -64,17 +51,17 @@ type record struct {
 // parkedKey is one hash without a TTL.
 func (in *Inbox) parkedKey() string { return in.config.Prefix + "parked:" + in.config.Consumer }
 
-func (in *Inbox) park(ctx context.Context, c claim, r *refusal, attempts int) error {
+func (in *Inbox) park(ctx context.Context, c claim, r *retry.Refusal, attempts int) error {
 	m, id := c.message, rand.Text()
-	if r.reason != reasonNoID { // copies of a message share one entry
+	if r.Reason != retry.NoID { // copies of a message share one entry
 		id = inbox.IdempotencyKey(m.ID, fmt.Sprintf("%x", sha256.Sum256(m.Body)))[:32]
 	}
 	var encoded bytes.Buffer
-	entry := record{Parked{id, r.reason, errorText(r.err), attempts, time.Now(), m}, c.digest, m.Body != nil}
+	entry := record{Parked{id, r.Reason, errorText(r.Err), attempts, time.Now(), m}, c.digest, m.Body != nil}
 	if err := gob.NewEncoder(&encoded).Encode(entry); err != nil {
 		return err
 	}
-	err := in.persist(ctx, func() error {
+	err := in.retry.Persist(ctx, func() error {
 		_, err := within(context.WithoutCancel(ctx), callTimeout, func(ctx context.Context) (int64, error) {
 			return in.client.HSet(ctx, in.parkedKey(), id, encoded.Bytes()).Result()
 		})
@@ -84,10 +71,10 @@ func (in *Inbox) park(ctx context.Context, c claim, r *refusal, attempts int) er
 		return err
 	}
 	in.metrics.Parked.Inc()
-	if r.reason == reasonConflict {
+	if r.Reason == retry.Conflict {
 		in.metrics.Conflicts.Inc()
 	}
-	in.log.Error("parked a message in Redis", "parked_id", id, "id", m.ID, "topic", m.Topic, "reason", r.reason, "error", entry.Error)
+	in.log.Error("parked a message in Redis", "parked_id", id, "id", m.ID, "topic", m.Topic, "reason", r.Reason, "error", entry.Error)
 	return nil
 }
 
@@ -133,7 +120,7 @@ func (in *Inbox) load(ctx context.Context, id string) (record, claim, error) {
 	}
 	r, err := decode(id, encoded)
 	c := claim{message: r.Message, digest: r.Digest, forced: true}
-	if r.Reason == reasonNoID || r.Reason == reasonConflict {
+	if r.Reason == retry.NoID || r.Reason == retry.Conflict {
 		c.message.ID = "parked-" + id
 	}
 	return r, c, err
@@ -154,10 +141,10 @@ func (in *Inbox) Retry(ctx context.Context, id string) error {
 		return err
 	case refused == nil:
 		return in.client.HDel(ctx, in.parkedKey(), id).Err()
-	case refused.reason == reasonConflict: // since it was parked; the next Retry runs it all the same
+	case refused.Reason == retry.Conflict: // another body has taken its id; parked as a conflict, the next Retry runs it
 		err = in.park(ctx, c, refused, r.Attempts)
 	}
-	return errors.Join(fmt.Errorf("redis: the message stays parked: %w", refused.err), err)
+	return errors.Join(fmt.Errorf("redis: the message stays parked: %w", refused.Err), err)
 }
 
 // Discard removes a parked message for good, and marks it done so that a later
@@ -169,7 +156,7 @@ func (in *Inbox) Discard(ctx context.Context, id string) error {
 	if err != nil {
 		return err
 	}
-	if r.Reason != reasonCorrupt {
+	if r.Reason != retry.Corrupt {
 		_, leave, err := in.acquire(ctx, &c)
 		if err != nil {
 			return err

@@ -2,11 +2,9 @@ package admin
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 
-	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
@@ -21,8 +19,8 @@ func ConsumerEvents(ctx context.Context, inbox *pgxpool.Pool, id string) ([]Even
 		return nil, err
 	}
 	records, err := inboxdb.New(inbox, inboxdb.DefaultSchema).History(ctx, id)
-	if pgErr, ok := errors.AsType[*pgconn.PgError](err); ok && pgErr.Code == "42501" {
-		return nil, fmt.Errorf("%w; docs/schema.md lists the grants that readers and operators need", pgErr)
+	if inboxdb.SQLState(err) == "42501" {
+		return nil, fmt.Errorf("%w; docs/schema.md lists the grants that readers and operators need", err)
 	} else if err != nil {
 		return nil, err
 	}

@@ -88,8 +88,8 @@ func (s Store) Discard(ctx context.Context, ids []int64) (discarded []Discarded,
 	return discarded, err
 }
 
-// ExpiryBatch is how many old claims one transaction deletes.
-const ExpiryBatch = 1000
+// expiryBatch is how many old claims one transaction deletes.
+const expiryBatch = 1000
 
 // Expired counts what Expire did.
 type Expired struct {
@@ -103,13 +103,13 @@ func (s Store) Expire(ctx context.Context) (e Expired, err error) {
 	for {
 		start, deleted := time.Now(), int64(0)
 		err := s.transact(ctx, func(ctx context.Context, tx pgx.Tx) error {
-			return tx.QueryRow(ctx, inSchema(s.schema, `SELECT inbox.expire($1), extract(epoch FROM retention)::bigint FROM inbox.settings`), ExpiryBatch).
+			return tx.QueryRow(ctx, inSchema(s.schema, `SELECT inbox.expire($1), extract(epoch FROM retention)::bigint FROM inbox.settings`), expiryBatch).
 				Scan(&deleted, &e.RetentionSeconds)
 		})
 		if err != nil {
 			return e, err
 		}
-		if e.Deleted += deleted; deleted < ExpiryBatch {
+		if e.Deleted += deleted; deleted < expiryBatch {
 			return e, nil
 		}
 		_ = wait.For(ctx, time.Since(start)) // the next batch reports an ended context

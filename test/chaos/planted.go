@@ -39,7 +39,7 @@ var plants = []plant{
 		"f.observe(s.LastSeq, nil)",
 	}},
 	{"claim the inbox outside the transaction", audit.NoEffect, &edit{
-		"inbox/database.go",
+		"internal/inboxdb/driver.go",
 		"batch.Queue(sql, args...).QueryRow(func(row pgx.Row) error { return row.Scan(dest) })",
 		"if err := d.QueryRow(ctx, sql, args...).Scan(dest); err != nil { return nil, err }",
 	}},
