@@ -15,6 +15,7 @@ builds:
 archives:
   - files:
       - README.md
+      - CHANGELOG.md
       - docs/*.md
       - deploy/grafana/*
       - deploy/kubernetes/*

@@ -9,7 +9,7 @@ side_modules := bench test/cloudevents
 go_test := go test -count=1 -timeout=20m $(TESTFLAGS)
 
 .PHONY: help build install servers demo dev test test-faults test-browser test-examples test-interop \
-	chaos bench lint lint-examples tidy
+	chaos bench docs lint lint-examples tidy
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -51,6 +51,9 @@ chaos: ## Break everything at random and audit the result; takes DURATION, SEED 
 
 bench: ## Measure the relay beside its peers; QUICK=1 for the targets alone
 	go -C bench run . $(if $(QUICK),-quick) $(BENCHFLAGS)
+
+docs: ## Write docs/reference.md from the commands and settings
+	go test -count=1 ./cmd/relay -run TestTheReferenceIsCurrent -update
 
 lint: ## Run golangci-lint, which includes go vet, and check that the modules are tidy
 	set -e; for module in . $(side_modules); do (cd $$module; $(GOLANGCI_LINT) run --allow-serial-runners ./...; go mod tidy -diff); done

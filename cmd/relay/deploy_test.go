@@ -77,7 +77,7 @@ func TestEveryMetricThatIsNamedIsExported(t *testing.T) {
 func TestEveryVariableThatIsDeployedExists(t *testing.T) {
 	known := strings.Fields(config.Help(sections()...))
 	for _, path := range []string{"deploy/kubernetes/relay.yaml", "deploy/systemd/relay.env", "deploy/systemd/outbox-relay.service",
-		"Dockerfile", "docker-compose.yml", "docs/deploy.md", "docs/doctor.md"} {
+		"Dockerfile", "docker-compose.yml", "docs/deploy.md", "docs/commands.md"} {
 		for _, name := range regexp.MustCompile(`RELAY_\w+`).FindAllString(repositoryFile(t, path), -1) {
 			assert.True(t, slices.Contains(known, name), "%s names %s", path, name)
 		}

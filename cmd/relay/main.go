@@ -12,6 +12,12 @@ import (
 )
 
 func main() {
+	if err := rootCommand().ExecuteContext(untilSignal()); err != nil {
+		os.Exit(explain(os.Stderr, err))
+	}
+}
+
+func rootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:           "relay",
 		Short:         "Outbox Relay publishes the rows of a PostgreSQL outbox to a message broker",
@@ -28,10 +34,7 @@ func main() {
 	root.AddCommand(runCommand(), migrateCommand(), versionCommand(), doctorCommand(), inboxCommand())
 	root.AddCommand(operatorCommands()...)
 	root.AddCommand(adoptCommand())
-
-	if err := root.ExecuteContext(untilSignal()); err != nil {
-		os.Exit(explain(os.Stderr, err))
-	}
+	return root
 }
 
 // untilSignal returns a context that the first SIGINT or SIGTERM ends. The

@@ -10,7 +10,7 @@ import (
 	"github.com/outboxrelay/outbox-relay/internal/config"
 )
 
-// sections lists every variable, for --help, docs/configuration.md and the
+// sections lists every variable, for --help, docs/reference.md and the
 // warning about unknown names.
 func sections() []config.Section {
 	all := []config.Section{

@@ -1,10 +1,7 @@
 package main
 
 import (
-	"flag"
 	"log/slog"
-	"os"
-	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -16,31 +13,10 @@ import (
 	"github.com/outboxrelay/outbox-relay/relay"
 )
 
-var update = flag.Bool("update", false, "rewrite the tables in docs/configuration.md")
-
 func setenv(t *testing.T, entries string) {
 	for entry := range strings.FieldsSeq(entries) {
 		name, value, _ := strings.Cut(entry, "=")
 		t.Setenv("RELAY_"+name, value)
-	}
-}
-
-func TestDocsListEveryVariable(t *testing.T) {
-	const path, marker = "../../docs/configuration.md", "-update -->\n"
-	page, err := os.ReadFile(path)
-	require.NoError(t, err)
-	prose, tables, found := strings.Cut(string(page), marker)
-	require.True(t, found)
-	want := config.Markdown(sections()...)
-	if *update {
-		require.NoError(t, os.WriteFile(path, []byte(prose+marker+want), 0o600))
-		return
-	}
-	assert.Equal(t, want, tables, "run this test with -update")
-
-	help := start(t, "run --help").exits(0).stdout.String()
-	for _, name := range regexp.MustCompile(`RELAY_\w+`).FindAllString(string(page), -1) {
-		assert.Contains(t, help, name)
 	}
 }
 

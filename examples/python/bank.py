@@ -1,4 +1,4 @@
-"""Sends deposits, or books them in a ledger. docs/languages.md shows how to run it."""
+"""Sends deposits, or books them in a ledger. examples/README.md shows how to run it."""
 
 import json
 import logging

@@ -1,6 +1,6 @@
 // Chaos runs writers, relays, consumers and an operator against real servers,
 // breaks them on a seeded schedule, heals them, and checks the guarantees.
-// docs/reliability.md describes it.
+// test/README.md describes it.
 package main
 
 import (

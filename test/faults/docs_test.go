@@ -40,11 +40,11 @@ func TestEveryTestThatTheDocsNameExists(t *testing.T) {
 	pages, err := fs.Glob(root, "docs/*.md")
 	require.NoError(t, err)
 	mentions := 0
-	for _, page := range append(pages, "README.md") {
+	for _, page := range append(pages, "README.md", "test/README.md") {
 		for _, match := range mention.FindAllStringSubmatch(read(page), -1) {
 			// TestSomething is the name in examples.
 			assert.True(t, declared[match[2]] || match[2] == "TestSomething", "%s names %s, which does not exist", page, match[2])
-			if page == "docs/failures.md" && match[1] != "" {
+			if page == "test/README.md" && match[1] != "" {
 				assert.Equal(t, slow[match[2]], match[3] != "", "whether %s has a dagger in %s", match[2], page)
 			}
 			mentions++

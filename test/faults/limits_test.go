@@ -44,7 +44,7 @@ func TestSettingsPastTheirLimitsAreRefusedUnderAMemoryCap(t *testing.T) {
 	// The docs are where the limits are stated, each with a table of the sink that it needs.
 	stated := regexp.MustCompile("(?m)^### With (RELAY_SINK=\\w+)|^### |^\\| `(RELAY_\\w+)` \\|[^|]*\\| a [a-z ]+ (from \\w+ to|of up to) (\\d+)(\\w*)")
 	sink, tried := "RELAY_SINK=kafka", 0
-	for _, m := range stated.FindAllStringSubmatch(contents(t, "../../docs/configuration.md"), -1) {
+	for _, m := range stated.FindAllStringSubmatch(contents(t, "../../docs/reference.md"), -1) {
 		name, form, most, unit := m[2], m[3], m[4], m[5]
 		if name == "" {
 			sink = cmp.Or(m[1], "RELAY_SINK=kafka")

@@ -9,7 +9,7 @@ import java.util.Map;
 import java.util.Objects;
 import java.util.UUID;
 
-/** Sends deposits, or books them in a ledger. docs/languages.md shows how to run it. */
+/** Sends deposits, or books them in a ledger. examples/README.md shows how to run it. */
 public final class Bank {
     private Bank() { }
 
