@@ -13,6 +13,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
 // Each act of the demo lasts for this many messages.
@@ -200,7 +201,7 @@ func (d *demo) await(ctx context.Context, reached func(progress) bool, running .
 }
 
 func poll(ctx context.Context, done func() (bool, error)) error {
-	for ; ctx.Err() == nil; time.Sleep(50 * time.Millisecond) {
+	for ; ctx.Err() == nil; _ = wait.For(ctx, 50*time.Millisecond) {
 		if ok, err := done(); ok || err != nil {
 			return err
 		}

@@ -18,6 +18,8 @@ import (
 
 	"github.com/jackc/pgx/v5/pgxpool"
 	"golang.org/x/sync/errgroup"
+
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
 func main() {
@@ -56,10 +58,8 @@ func run(customers int, pause time.Duration, destination string) error {
 				if err := shop.serve(context.WithoutCancel(ctx), cardIsGood); err != nil {
 					return err
 				}
-				select {
-				case <-ctx.Done():
+				if wait.For(ctx, pause) != nil {
 					return nil
-				case <-time.After(pause):
 				}
 			}
 		})

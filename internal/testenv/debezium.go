@@ -16,6 +16,8 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
 const debeziumVersion = "3.7.1.Final"
@@ -130,10 +132,8 @@ func (d *Debezium) turn(ctx context.Context, action string, streaming bool) erro
 		if err = d.streaming(ctx, streaming); err == nil {
 			return nil
 		}
-		select {
-		case <-ctx.Done():
+		if wait.For(ctx, 50*time.Millisecond) != nil {
 			return d.current().explain(fmt.Errorf("%s: %w", action, err))
-		case <-time.After(50 * time.Millisecond):
 		}
 	}
 }

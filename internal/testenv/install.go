@@ -14,6 +14,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
 const kafkaVersion = "4.4.0"
@@ -158,10 +160,8 @@ func unless(ctx context.Context, done func() bool, work func() error) error {
 		if !errors.Is(err, syscall.EWOULDBLOCK) {
 			return err
 		}
-		select {
-		case <-ctx.Done():
+		if wait.For(ctx, 200*time.Millisecond) != nil {
 			return fmt.Errorf("wait for another install: %w", ctx.Err())
-		case <-time.After(200 * time.Millisecond):
 		}
 	}
 	if done() {

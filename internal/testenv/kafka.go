@@ -13,6 +13,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
 // lifecycle is what the real broker and its stand-in both offer; see server.
@@ -163,10 +165,8 @@ func (k *Kafka) AddTopic(ctx context.Context, name string, partitions int32, con
 			if err = errors.Join(err, offsets.Error()); err == nil && len(offsets[name]) == int(partitions) {
 				return nil
 			}
-			select {
-			case <-ctx.Done():
+			if wait.For(ctx, 20*time.Millisecond) != nil {
 				return fmt.Errorf("wait for topic %s: %w", name, errors.Join(ctx.Err(), err))
-			case <-time.After(20 * time.Millisecond):
 			}
 		}
 	})

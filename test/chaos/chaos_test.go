@@ -19,7 +19,7 @@ func TestScheduleDealsEveryKindAndLastsTheRun(t *testing.T) {
 	for seed := range uint64(20) {
 		tracks := schedule(seed, 30*time.Minute)
 		assert.Equal(t, kind{kill, leader}, tracks[1][0].kind)
-		for i, kinds := range [][]kind{clientKinds, serverKinds} {
+		for i, kinds := range [][]kind{clientKinds, serverKinds, operatorKinds} {
 			var dealt []kind
 			var total time.Duration
 			for _, f := range tracks[i] {
@@ -62,7 +62,7 @@ func TestOptions(t *testing.T) {
 
 func TestADamagedJournalIsAnError(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "journal")
-	require.NoError(t, os.WriteFile(path, []byte("1 true \"a\" \"\" 0f\n2 false \"b"), 0o600))
+	require.NoError(t, os.WriteFile(path, []byte("1 true \"a\" \"\" \"\" 0f\n2 false \"b"), 0o600))
 	_, err := readJournal(path)
 	assert.ErrorContains(t, err, "line 2")
 }

@@ -36,8 +36,8 @@ func (r *result) kinds() map[audit.Kind]int {
 }
 
 func (r *result) String() string {
-	line := fmt.Sprintf("%d committed, %d effects, %d discarded, %d faults, %d duplicates, %d violations",
-		r.Committed, r.Effects, r.Parked, r.faults, r.Duplicates, len(r.Violations))
+	line := fmt.Sprintf("%d committed, %d effects, %d discarded, %d replayed, %d paused, %d faults, %d duplicates, %d violations",
+		r.Committed, r.Effects, r.Parked, r.Replayed, r.Withheld, r.faults, r.Duplicates, len(r.Violations))
 	if r.failure != nil {
 		first, _, _ := strings.Cut(r.failure.Error(), "\n")
 		line += ", " + first
@@ -50,6 +50,7 @@ func (r *run) judge(ctx context.Context, failure error) (*result, error) {
 	defer cancel()
 	evidence := audit.Run{
 		Log: &r.writers.log, Unsendable: r.writers.unsendable, Discards: r.operator.discards,
+		Replays: r.operator.replays, Pauses: r.operator.pauses,
 		Faults: r.history.starts, DuplicatesPerFault: duplicatesPerFault,
 	}
 	tookEffect, err := r.writers.settleDoubts(ctx)
@@ -59,12 +60,19 @@ func (r *run) judge(ctx context.Context, failure error) (*result, error) {
 	if evidence.Deliveries, err = readJournal(r.journal()); err != nil {
 		return nil, err
 	}
+	var replayed []string
 	if err := r.db.QueryRow(ctx, `
 		SELECT ARRAY(SELECT id FROM effects ORDER BY turn),
 		       ARRAY(SELECT id::text FROM outbox.messages WHERE attempts > 0),
+		       ARRAY(SELECT id::text FROM outbox.messages WHERE replays > 0),
 		       (SELECT coalesce(json_object_agg(id, status), '{}') FROM outbox.messages WHERE status <> 'sent')`,
-	).Scan(&evidence.Effects, &evidence.Attempted, &evidence.Statuses); err != nil {
+	).Scan(&evidence.Effects, &evidence.Attempted, &replayed, &evidence.Statuses); err != nil {
 		return nil, err
+	}
+	for _, id := range replayed {
+		if _, asked := evidence.Replays[id]; asked {
+			evidence.Replays[id] = true
+		}
 	}
 	// A retry clears the count.
 	evidence.Attempted = slices.AppendSeq(evidence.Attempted, maps.Keys(r.operator.retried))
@@ -72,10 +80,18 @@ func (r *run) judge(ctx context.Context, failure error) (*result, error) {
 	if v.Effects == 0 {
 		v.failure = errors.Join(v.failure, errors.New("no message had an effect, so the run shows nothing"))
 	}
+	// A shorter run may end before the operator has had both turns.
+	if r.duration >= 2*time.Minute && (v.Replayed == 0 || v.Withheld == 0) {
+		v.failure = errors.Join(v.failure, errors.New("no message was replayed, or none was written during a pause"))
+	}
 
+	if !r.expected {
+		r.history.report(v.ByFault)
+	}
 	log.Printf("writers: %d messages committed, %d rolled back; %d commits got no answer, and %d of those had happened",
 		v.Committed, v.RolledBack, len(r.writers.inDoubt), tookEffect)
-	log.Printf("operator: %d dead messages retried, %d discarded", len(r.operator.retried), len(r.operator.discards))
+	log.Printf("operator: %d dead messages retried, %d discarded; %d replayed; %d written during %d pauses",
+		len(r.operator.retried), len(r.operator.discards), v.Replayed, v.Withheld, len(r.operator.pauses))
 	log.Printf("faults: %d, with %d killed leaders replaced", v.faults, r.history.elections)
 	log.Printf("consumers: %d effects, %d redeliveries, %d duplicates (at most %d after one fault, of %d allowed)",
 		v.Effects, v.Redeliveries, v.Duplicates, v.MostDuplicates, duplicatesPerFault)
@@ -101,7 +117,7 @@ func readJournal(path string) ([]audit.Delivery, error) {
 		var d audit.Delivery
 		var at int64
 		var digest []byte
-		if _, err := fmt.Sscanf(lines.Text(), "%d %t %q %q %x", &at, &d.Redelivered, &d.ID, &d.Key, &digest); err != nil {
+		if _, err := fmt.Sscanf(lines.Text(), "%d %t %q %q %q %x", &at, &d.Redelivered, &d.ID, &d.Key, &d.Replay, &digest); err != nil {
 			return nil, fmt.Errorf("line %d of the consumers' journal: %w", len(deliveries)+1, err)
 		}
 		d.At = time.Unix(0, at)

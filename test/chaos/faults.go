@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -12,12 +13,14 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
 // history is what the faults did.
 type history struct {
 	mu        sync.Mutex
 	starts    []time.Time
+	kinds     []kind
 	lines     []string
 	elections int // killed leaders that were seen replaced while they were down
 }
@@ -36,25 +39,51 @@ func (r *run) follow(ctx context.Context, track []fault, end time.Time) error {
 		if time.Until(end) < f.pause {
 			break
 		}
-		if sleep(ctx, f.pause); ctx.Err() != nil {
+		if wait.For(ctx, f.pause) != nil {
 			break
 		}
-		a, err := r.resolve(ctx, f)
-		if err == nil {
-			r.history.note(fmt.Sprintf("%s %s for %s", f.harm, a.name, f.length))
-			err = r.inflict(ctx, f, a)
-		}
-		if err != nil {
+		if err := r.carryOut(ctx, f); err != nil {
 			return fmt.Errorf("%s %s: %w", f.harm, f.target, err)
 		}
 	}
 	return ctx.Err()
 }
 
-func (h *history) note(what string) {
+// carryOut keeps the operator's commands out of the history, since they excuse no duplicate.
+func (r *run) carryOut(ctx context.Context, f fault) error {
+	switch f.harm {
+	case replay:
+		return r.operator.replay(ctx)
+	case pauseAndResume:
+		return r.operator.pause(ctx, &r.writers.log, f.length)
+	}
+	a, err := r.resolve(ctx, f)
+	if err != nil {
+		return err
+	}
+	r.history.note(f.kind, fmt.Sprintf("%s %s for %s", f.harm, a.name, f.length))
+	return r.inflict(ctx, f, a)
+}
+
+// report takes the duplicates from before the first fault, and from after each.
+func (h *history) report(duplicates []int) {
+	log.Printf("duplicates before the first fault: %d", duplicates[0])
+	byKind := map[string][]int{}
+	for i, k := range h.kinds {
+		name := fmt.Sprintf("%s %s", k.harm, k.target)
+		byKind[name] = append(byKind[name], duplicates[i+1])
+		log.Printf("duplicates after fault %d (%s): %d", i+1, name, duplicates[i+1])
+	}
+	for _, name := range slices.Sorted(maps.Keys(byKind)) {
+		log.Printf("duplicates by kind, %s: at most %d, of %v", name, slices.Max(byKind[name]), byKind[name])
+	}
+}
+
+func (h *history) note(k kind, what string) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	now := time.Now()
+	h.kinds = append(h.kinds, k)
 	h.starts, h.lines = append(h.starts, now), append(h.lines, now.Format(time.RFC3339Nano)+" "+what)
 	log.Printf("fault %d: %s", len(h.starts), what)
 }
@@ -120,13 +149,13 @@ func (r *run) inflict(ctx context.Context, f fault, a aim) error {
 		}
 		if f.harm == killInFlight {
 			each(a.broker, (*testenv.Proxy).Freeze)
-			sleep(ctx, time.Second)
+			_ = wait.For(ctx, time.Second)
 			defer each(a.broker, (*testenv.Proxy).Thaw)
 		}
 		if err := together(a.victims, end); err != nil {
 			return err
 		}
-		sleep(ctx, f.length)
+		_ = wait.For(ctx, f.length)
 		if f.target == leader {
 			next, err := r.awaitLeader(ctx, a.node)
 			if err != nil {
@@ -138,15 +167,15 @@ func (r *run) inflict(ctx context.Context, f fault, a aim) error {
 		return together(a.victims, start)
 	case freeze:
 		err := together(a.victims, victim.Freeze)
-		sleep(ctx, f.length)
+		_ = wait.For(ctx, f.length)
 		return errors.Join(err, together(a.victims, victim.Thaw))
 	case reset:
 		each(links, func(p *testenv.Proxy) { p.Refuse(true) })
-		sleep(ctx, f.length)
+		_ = wait.For(ctx, f.length)
 		each(links, func(p *testenv.Proxy) { p.Refuse(false) })
 	case delay, delayBroker, drop, dropDatabase:
 		each(links, (*testenv.Proxy).Freeze)
-		sleep(ctx, f.length)
+		_ = wait.For(ctx, f.length)
 		if f.harm == drop || f.harm == dropDatabase {
 			each(links, (*testenv.Proxy).Cut)
 		}

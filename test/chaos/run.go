@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 	"github.com/outboxrelay/outbox-relay/test/internal/audit"
 )
 
@@ -100,7 +101,7 @@ func (r *run) prepare(ctx context.Context) (err error) {
 	r.writers = &writers{scenario: r.scenario, db: r.db, topic: r.name, unsendable: map[string]bool{}, inDoubt: map[int64]*audit.Tx{}}
 	r.operator = &operator{
 		db: r.db, relay: relay, databaseURL: r.databaseURL, topic: r.name, workspace: r.workspace,
-		retried: map[string]bool{}, discards: map[string]time.Time{},
+		retried: map[string]bool{}, discards: map[string]time.Time{}, replays: map[string]bool{},
 	}
 	if err := errors.Join(
 		r.createDatabase(ctx, relay),
@@ -166,7 +167,7 @@ func (r *run) play(ctx context.Context) (*result, error) {
 // watch tells the writers how far the consumers are, and now and then the user.
 func (r *run) watch(ctx context.Context) {
 	for round := 1; ctx.Err() == nil; round++ {
-		sleep(ctx, time.Second)
+		_ = wait.For(ctx, time.Second)
 		var turns int64
 		if r.db.QueryRow(ctx, `SELECT last_value FROM effects_turn_seq`).Scan(&turns) == nil {
 			r.writers.consumed.Store(turns)
@@ -183,7 +184,7 @@ type progress struct{ unsent, sent, backlog, effects int64 }
 // drain only decides when to stop waiting. What is missing then is for the checker to say.
 func (r *run) drain(ctx context.Context) error {
 	var last progress
-	for start, moved := time.Now(), time.Now(); ctx.Err() == nil; sleep(ctx, time.Second) {
+	for start, moved := time.Now(), time.Now(); ctx.Err() == nil; _ = wait.For(ctx, time.Second) {
 		now, err := r.progress(ctx)
 		changed := err == nil && now != last
 		if changed {
@@ -224,15 +225,8 @@ func await(ctx context.Context, try func(context.Context) error) error {
 		if err == nil {
 			return nil
 		}
-		if sleep(ctx, 250*time.Millisecond); ctx.Err() != nil {
+		if wait.For(ctx, 250*time.Millisecond) != nil {
 			return err
 		}
-	}
-}
-
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
 	}
 }

@@ -15,6 +15,7 @@ const (
 	leader    target = "the broker's leader"
 	aNode     target = "a broker node"
 	allNodes  target = "all broker nodes"
+	theOutbox target = "the outbox"
 )
 
 // harm is what a fault does. Those that cut off hit a client's own links, or
@@ -36,6 +37,9 @@ const (
 	dropDatabase harm = "drop the database traffic of"
 	// killInFlight kills a client while it waits for the broker.
 	killInFlight harm = "kill in flight"
+	// These two are the operator's commands, given in the midst of the faults.
+	replay         harm = "replay from"
+	pauseAndResume harm = "pause and resume"
 )
 
 type kind struct {
@@ -63,12 +67,14 @@ var (
 		{kill, allNodes}, {freeze, allNodes}, {drop, allNodes},
 		{restart, database}, {freeze, database}, {drop, database},
 	}
+	operatorKinds = []kind{{replay, theOutbox}, {pauseAndResume, theOutbox}}
 )
 
 const shortestFault, longestFault = time.Second, 12 * time.Second
 
-// schedule returns two tracks that run side by side, so that a fault of a
-// client can meet one of a server. Each has more faults than the run has time for.
+// schedule returns tracks that run side by side, so that a fault of a client can
+// meet one of a server, and both a command of the operator. Each has more faults
+// than the run has time for.
 func schedule(seed uint64, duration time.Duration) [][]fault {
 	// A short run is denser, to get through more kinds.
 	pause := min(max(duration/120, 2*time.Second), 10*time.Second)
@@ -76,6 +82,7 @@ func schedule(seed uint64, duration time.Duration) [][]fault {
 		track(rand.New(rand.NewPCG(seed, 1)), clientKinds, 0, pause, duration),
 		// The shortest run still kills the leader, and next PostgreSQL.
 		track(rand.New(rand.NewPCG(seed, 2)), serverKinds, 2, 3*pause, duration),
+		track(rand.New(rand.NewPCG(seed, 3)), operatorKinds, 0, 3*pause, duration),
 	}
 }
 

@@ -14,6 +14,7 @@ import (
 	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 	"github.com/outboxrelay/outbox-relay/test/internal/audit"
 )
 
@@ -60,10 +61,10 @@ func (w *writers) write(ctx context.Context, start, end time.Time) {
 				due := start.Add(time.Duration(w.committed.Load()) * time.Second / time.Duration(w.rate))
 				if n >= steadyWriters {
 					w.commitLate(ctx, random, n)
-				} else if wait := time.Until(due); wait > 0 {
-					sleep(ctx, min(wait, time.Second)+time.Duration(random.IntN(50))*time.Millisecond)
+				} else if early := time.Until(due); early > 0 {
+					_ = wait.For(ctx, min(early, time.Second)+time.Duration(random.IntN(50))*time.Millisecond)
 				} else if w.committed.Load()-w.consumed.Load() > int64(longestLead*w.rate) {
-					sleep(ctx, time.Second)
+					_ = wait.For(ctx, time.Second)
 				} else {
 					w.transact(ctx, random, w.mixture(random), 0)
 				}
@@ -84,7 +85,7 @@ func (w *writers) commitLate(ctx context.Context, random *rand.Rand, writer int)
 		}
 		w.transact(ctx, random, messages, open)
 	}
-	sleep(ctx, time.Duration(random.IntN(1000))*time.Millisecond)
+	_ = wait.For(ctx, time.Duration(random.IntN(1000))*time.Millisecond)
 }
 
 // mixture is in the order of its keys, so that their locks cannot deadlock.
@@ -143,7 +144,7 @@ func (w *writers) transact(ctx context.Context, random *rand.Rand, messages []me
 	defer cancel()
 	tx, err := w.db.Begin(ctx)
 	if err != nil {
-		sleep(ctx, 200*time.Millisecond)
+		_ = wait.For(ctx, 200*time.Millisecond)
 		return
 	}
 	defer func() { _ = tx.Rollback(ctx) }()
@@ -161,7 +162,7 @@ func (w *writers) transact(ctx context.Context, random *rand.Rand, messages []me
 	for _, m := range messages {
 		record.Add(m.id, m.key, []byte(m.body))
 	}
-	sleep(ctx, open)
+	_ = wait.For(ctx, open)
 	if err != nil || random.IntN(rollBackOneIn) == 0 {
 		record.End(audit.RolledBack)
 		return

@@ -24,6 +24,7 @@ import (
 	"github.com/outboxrelay/outbox-relay/inbox"
 	"github.com/outboxrelay/outbox-relay/inbox/kafka"
 	"github.com/outboxrelay/outbox-relay/inbox/rabbitmq"
+	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
 const (
@@ -91,7 +92,8 @@ type witness struct {
 }
 
 func (w witness) Process(ctx context.Context, m inbox.Message) error {
-	_, err := fmt.Fprintf(w.file, "%d %t %q %q %x\n", time.Now().UnixNano(), m.Redelivered, m.ID, m.Key, sha256.Sum256(m.Body))
+	_, err := fmt.Fprintf(w.file, "%d %t %q %q %q %x\n",
+		time.Now().UnixNano(), m.Redelivered, m.ID, m.Key, m.Headers[sinks.HeaderReplay], sha256.Sum256(m.Body))
 	if err != nil {
 		return err
 	}

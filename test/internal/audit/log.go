@@ -61,6 +61,13 @@ func (tx *Tx) End(fate Fate) {
 	}
 }
 
+// Len returns how many rows have been recorded, which is the place of the next.
+func (l *Log) Len() int {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return len(l.writes)
+}
+
 func (l *Log) snapshot() []write {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -14,6 +14,9 @@ const (
 	StrayEffect     Kind = "had an effect, but never arrived"
 	EffectReordered Kind = "had its effect after a later message of its key"
 	Flood           Kind = "was one duplicate more than a fault may cause"
+	NotReplayed     Kind = "was replayed, but never arrived with its replay header"
+	StrayReplay     Kind = "arrived with a replay header that nobody asked for"
+	SentInPause     Kind = "was written during a pause, and arrived before the resume"
 )
 
 // Delivery is an arrival at a consumer that can itself fail.
@@ -22,6 +25,15 @@ type Delivery struct {
 	At time.Time
 	// Redelivered means that a consumer may have been given this very copy before.
 	Redelivered bool
+	Replay      string // its replay header, if it has one
+}
+
+// Pause is a time in which no relay may start to send. Only the rows that were
+// written in it are held to that: an older one may have been on its way from a
+// frozen relay, or have waited in the broker for a slow consumer.
+type Pause struct {
+	From, To int       // the log's length when the pause was confirmed, and at Until
+	Until    time.Time // when the operator first asked to resume
 }
 
 // Run is the evidence of a run with faults, consumers and an operator, taken
@@ -36,6 +48,10 @@ type Run struct {
 	Unsendable map[string]bool      // the ids of rows that were written to fail
 	Discards   map[string]time.Time // by id, when the operator first asked
 
+	// Replays has the ids that the operator asked for, once each, and whether that is known to have worked.
+	Replays map[string]bool
+	Pauses  []Pause
+
 	Faults             []time.Time // when each began, in order
 	DuplicatesPerFault int         // the most that may follow one fault, before the next
 }
@@ -44,8 +60,11 @@ type Run struct {
 type RunVerdict struct {
 	Verdict
 	Effects        int
-	Redeliveries   int // repeats that a consumer's own failure can explain
-	MostDuplicates int // after any one fault
+	Redeliveries   int   // repeats that a consumer's own failure can explain
+	MostDuplicates int   // after any one fault
+	ByFault        []int // the duplicates before the first fault, and then after each
+	Replayed       int   // rows that arrived with a replay header; the first such copy is no duplicate
+	Withheld       int   // rows that were committed during a pause
 }
 
 // JudgeRun is Judge with more demands: each committed row had exactly one
@@ -63,6 +82,8 @@ func JudgeRun(run Run) RunVerdict {
 	writes := run.Log.snapshot()
 	v.checkRows(run, writes, firstAt)
 	v.checkEffects(run.Effects, writes, firstAt)
+	v.checkPauses(run.Pauses, writes, firstAt)
+	v.checkReplays(run)
 	v.checkDuplicates(run)
 	return v
 }
@@ -121,19 +142,56 @@ func (v *RunVerdict) checkEffects(effects []string, writes []write, firstAt map[
 	}
 }
 
+func (v *RunVerdict) checkPauses(pauses []Pause, writes []write, firstAt map[string]time.Time) {
+	for _, pause := range pauses {
+		for _, w := range writes[pause.From:pause.To] {
+			if w.fate == Committed {
+				v.Withheld++
+			}
+			if at, arrived := firstAt[w.id]; arrived && at.Before(pause.Until) {
+				v.report(SentInPause, w.id, w.key)
+			}
+		}
+	}
+}
+
+// checkReplays leaves it to checkEffects that a replay has no second effect.
+func (v *RunVerdict) checkReplays(run Run) {
+	original, replayed := map[string]bool{}, map[string]bool{}
+	for _, d := range run.Deliveries {
+		switch _, asked := run.Replays[d.ID]; {
+		case asked && d.Replay == "":
+			original[d.ID] = true
+		case asked && d.Replay == "1":
+			replayed[d.ID] = true
+		case d.Replay != "":
+			v.report(StrayReplay, d.ID, d.Key)
+		}
+	}
+	v.Replayed = len(replayed)
+	for id, worked := range run.Replays {
+		if worked && !replayed[id] {
+			v.report(NotReplayed, id, "")
+		} else if replayed[id] && !original[id] {
+			v.report(Lost, id, "") // the replay must not cover up for it
+		}
+	}
+}
+
 // checkDuplicates charges each duplicate to the last fault before it. The time
 // before the first fault counts as one more.
 func (v *RunVerdict) checkDuplicates(run Run) {
-	repeats := v.Duplicates
+	repeats := v.Duplicates - v.Replayed
 	v.Duplicates = 0
-	seen := make(map[string]bool, len(run.Deliveries))
+	type send struct{ id, replay string }
+	seen := make(map[send]bool, len(run.Deliveries))
 	counts := make([]int, len(run.Faults)+1)
 	for _, d := range run.Deliveries {
 		if d.Redelivered {
 			continue
 		}
-		if !seen[d.ID] {
-			seen[d.ID] = true
+		if s := (send{d.ID, d.Replay}); !seen[s] {
+			seen[s] = true
 			continue
 		}
 		v.Duplicates++
@@ -142,5 +200,5 @@ func (v *RunVerdict) checkDuplicates(run Run) {
 			v.report(Flood, d.ID, d.Key)
 		}
 	}
-	v.Redeliveries, v.MostDuplicates = max(0, repeats-v.Duplicates), slices.Max(counts)
+	v.Redeliveries, v.MostDuplicates, v.ByFault = max(0, repeats-v.Duplicates), slices.Max(counts), counts
 }

@@ -1,6 +1,7 @@
 package audit
 
 import (
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -11,12 +12,14 @@ import (
 
 func second(n int) time.Time { return time.Unix(int64(n), 0) }
 
-// deliveries come one a second, from second 1. A star marks a redelivery.
+// deliveries come one a second, from second 1. A star marks a redelivery,
+// and what follows a plus is the replay header.
 func deliveries(ids string) []Delivery {
 	var all []Delivery
 	for i, id := range strings.Fields(ids) {
 		id, again := strings.CutSuffix(id, "*")
-		all = append(all, Delivery{Arrival: arrivals(id)[0], At: second(i + 1), Redelivered: again})
+		id, replay, _ := strings.Cut(id, "+")
+		all = append(all, Delivery{Arrival: arrivals(id)[0], At: second(i + 1), Redelivered: again, Replay: replay})
 	}
 	return all
 }
@@ -37,6 +40,16 @@ func TestJudgeRun(t *testing.T) {
 	attempted := func(id string) func(*Run) {
 		return func(r *Run) { r.Attempted, r.Unsendable = []string{id}, map[string]bool{"L:1": true} }
 	}
+	replayed := func(worked bool) func(*Run) {
+		return func(r *Run) { r.Replays = map[string]bool{"L:1": worked} }
+	}
+	// L:1 alone is written during the pause, and arrives at second 3.
+	pausedUntil := func(at int) func(*Run) {
+		return func(r *Run) {
+			place := slices.IndexFunc(r.Log.snapshot(), func(w write) bool { return w.id == "L:1" })
+			r.Pauses = []Pause{{From: place, To: place + 1, Until: second(at)}}
+		}
+	}
 	for name, c := range map[string]struct {
 		deliveries, effects string
 		change              func(*Run)
@@ -50,21 +63,30 @@ func TestJudgeRun(t *testing.T) {
 		"duplicates up to the bound":     {deliveries: all + " K:1 K:2", effects: all},
 		"each fault has a bound":         {deliveries: all + " K:1 K:2 K:1 K:2", effects: all, change: faultAt(7)},
 		"redeliveries are not the relay": {deliveries: all + " K:1* K:2* K:1* K:2*", effects: all},
+		"a replay is no duplicate":       {deliveries: all + " K:1 K:2 L:1+1", effects: all, change: replayed(true)},
+		"a replay in doubt may be none":  {deliveries: all, effects: all, change: replayed(false)},
+		"older rows arrive in a pause":   {deliveries: all, effects: all, change: pausedUntil(3)},
 
-		"lost":                       {"K:1 K:2 :1 :2", "K:1 K:2 :1 :2", nil, "L:1", Lost},
-		"a phantom":                  {all + " K:undone", "K:1 K:2 K:undone L:1 :1 :2", nil, "K:undone", Phantom},
-		"arrivals swapped":           {"K:2 K:1 L:1 :1 :2", all, nil, "K:1", Reordered},
-		"on before the discard":      {rest, rest, discardedAt(5), "K:2", Overtook},
-		"held for ever":              {"K:1 K:2 :1 :2", "K:1 K:2 :1 :2", status("held"), "L:1", Stuck},
-		"arrived, but never marked":  {all, all, status("pending"), "L:1", Stuck},
-		"discarded by nobody":        {"K:1 K:2 :1 :2", "K:1 K:2 :1 :2", status("discarded"), "L:1", Stuck},
-		"a sound row is charged":     {all, all, attempted("K:1"), "K:1", Charged},
-		"no effect":                  {all, "K:1 K:2 :1 :2", nil, "L:1", NoEffect},
-		"two effects":                {all + " L:1", all + " L:1", nil, "L:1", DoubleEffect},
-		"an effect from nowhere":     {all, all + " M:1", nil, "M:1", StrayEffect},
-		"effects swapped":            {all, "K:2 K:1 L:1 :1 :2", nil, "K:1", EffectReordered},
-		"too many duplicates":        {all + " K:1 K:2 L:1", all, nil, "L:1", Flood},
-		"a later fault is no excuse": {all + " K:1 K:2 L:1", all, faultAt(8), "L:1", Flood},
+		"sent in a pause":             {all, all, pausedUntil(4), "L:1", SentInPause},
+		"a replay without its header": {all + " L:1", all, replayed(true), "L:1", NotReplayed},
+		"a replay from nowhere":       {all + " K:1+1", all, nil, "K:1", StrayReplay},
+		"replayed twice":              {all + " L:1+1 L:1+2", all, replayed(true), "L:1", StrayReplay},
+		"a replay has an effect":      {all + " L:1+1", all + " L:1", replayed(true), "L:1", DoubleEffect},
+		"a replay hides a loss":       {"K:1 K:2 :1 :2 L:1+1", all, replayed(true), "L:1", Lost},
+		"lost":                        {"K:1 K:2 :1 :2", "K:1 K:2 :1 :2", nil, "L:1", Lost},
+		"a phantom":                   {all + " K:undone", "K:1 K:2 K:undone L:1 :1 :2", nil, "K:undone", Phantom},
+		"arrivals swapped":            {"K:2 K:1 L:1 :1 :2", all, nil, "K:1", Reordered},
+		"on before the discard":       {rest, rest, discardedAt(5), "K:2", Overtook},
+		"held for ever":               {"K:1 K:2 :1 :2", "K:1 K:2 :1 :2", status("held"), "L:1", Stuck},
+		"arrived, but never marked":   {all, all, status("pending"), "L:1", Stuck},
+		"discarded by nobody":         {"K:1 K:2 :1 :2", "K:1 K:2 :1 :2", status("discarded"), "L:1", Stuck},
+		"a sound row is charged":      {all, all, attempted("K:1"), "K:1", Charged},
+		"no effect":                   {all, "K:1 K:2 :1 :2", nil, "L:1", NoEffect},
+		"two effects":                 {all + " L:1", all + " L:1", nil, "L:1", DoubleEffect},
+		"an effect from nowhere":      {all, all + " M:1", nil, "M:1", StrayEffect},
+		"effects swapped":             {all, "K:2 K:1 L:1 :1 :2", nil, "K:1", EffectReordered},
+		"too many duplicates":         {all + " K:1 K:2 L:1", all, nil, "L:1", Flood},
+		"a later fault is no excuse":  {all + " K:1 K:2 L:1", all, faultAt(8), "L:1", Flood},
 	} {
 		t.Run(name, func(t *testing.T) {
 			run := Run{Log: exampleLog(), Deliveries: deliveries(c.deliveries), Effects: strings.Fields(c.effects), DuplicatesPerFault: 2}
@@ -91,6 +113,6 @@ func TestJudgeRunCounts(t *testing.T) {
 	})
 	assert.Equal(t, RunVerdict{
 		Verdict: Verdict{Committed: 5, RolledBack: 1, Arrived: 5, Duplicates: 3},
-		Effects: 5, Redeliveries: 1, MostDuplicates: 2,
+		Effects: 5, Redeliveries: 1, MostDuplicates: 2, ByFault: []int{1, 2},
 	}, verdict)
 }
