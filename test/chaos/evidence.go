@@ -36,7 +36,7 @@ func (r *result) kinds() map[audit.Kind]int {
 }
 
 func (r *result) String() string {
-	line := fmt.Sprintf("%d committed, %d effects, %d discarded, %d replayed, %d paused, %d faults, %d duplicates, %d violations",
+	line := fmt.Sprintf("%d committed, %d effects, %d discarded, %d replayed, %d written in pauses, %d faults, %d duplicates, %d violations",
 		r.Committed, r.Effects, r.Parked, r.Replayed, r.Withheld, r.faults, r.Duplicates, len(r.Violations))
 	if r.failure != nil {
 		first, _, _ := strings.Cut(r.failure.Error(), "\n")

@@ -82,7 +82,7 @@ func schedule(seed uint64, duration time.Duration) [][]fault {
 		track(rand.New(rand.NewPCG(seed, 1)), clientKinds, 0, pause, duration),
 		// The shortest run still kills the leader, and next PostgreSQL.
 		track(rand.New(rand.NewPCG(seed, 2)), serverKinds, 2, 3*pause, duration),
-		track(rand.New(rand.NewPCG(seed, 3)), operatorKinds, 0, 3*pause, duration),
+		track(rand.New(rand.NewPCG(seed, 3)), operatorKinds, 1, 3*pause, duration),
 	}
 }
 
