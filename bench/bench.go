@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"os/exec"
-	"path/filepath"
 	"runtime"
 	"slices"
 	"strings"
@@ -31,14 +29,15 @@ type bench struct {
 	postgres     *testenv.Postgres
 	farPostgres  string // its address behind the added delay
 	brokers      map[brokerKind]broker
-	templates    map[workload]*database
-	emptyOutbox  *database
+	checkout     *build
+	lastBuild    *build // of the last release, once it is needed
 	databaseName int
 	cleanups
 
 	// These outlive a trial because they are slow to make.
-	debezium *debezium
-	retained *database
+	connectors map[string]*debezium // by contender
+	counted    *testenv.Postgres    // under valgrind
+	retained   *database
 }
 
 // cleanups runs what was put off, the latest first.
@@ -54,9 +53,9 @@ func (c *cleanups) close() {
 }
 
 func (b *bench) start(ctx context.Context) (err error) {
-	b.brokers, b.templates = map[brokerKind]broker{}, map[workload]*database{}
+	b.brokers, b.connectors = map[brokerKind]broker{}, map[string]*debezium{}
 	if b.relay == "" {
-		if err := b.buildRelay(ctx); err != nil {
+		if b.relay, err = b.compileCheckout(ctx); err != nil {
 			return err
 		}
 	}
@@ -67,35 +66,12 @@ func (b *bench) start(ctx context.Context) (err error) {
 	if b.farPostgres, err = b.delay(b.postgres.Addr()); err != nil {
 		return err
 	}
-	if b.emptyOutbox, err = b.createDatabase(ctx, "template0"); err != nil {
-		return err
-	}
-	migrate := exec.CommandContext(ctx, b.relay, "migrate")
-	migrate.Env = []string{"RELAY_DATABASE_URL=" + b.emptyOutbox.url()}
-	if out, err := migrate.CombinedOutput(); err != nil {
-		return fmt.Errorf("%s migrate: %w\n%s", b.relay, err, out)
-	}
-	return b.emptyOutbox.exec(ctx, `CREATE TABLE orders (id bigint PRIMARY KEY, customer text NOT NULL)`)
-}
-
-// buildRelay builds in the product's own module, so the peers' dependencies
-// cannot change the binary.
-func (b *bench) buildRelay(ctx context.Context) error {
-	workspace, err := testenv.NewWorkspace("bin")
-	if err != nil {
-		return err
-	}
-	b.onClose(workspace.Close)
-	b.relay = filepath.Join(workspace.Dir(), "relay")
-	build := exec.CommandContext(ctx, "go", "-C", "..", "build", "-buildvcs=false", "-o", b.relay, "./cmd/relay")
-	if out, err := build.CombinedOutput(); err != nil {
-		return fmt.Errorf("build the relay (run this in bench/, or pass -relay): %w\n%s", err, out)
-	}
-	return nil
+	b.checkout, err = b.newBuild(ctx, b.relay, b.env)
+	return err
 }
 
 func (b *bench) broker(ctx context.Context, kind brokerKind) (broker, error) {
-	if started := b.brokers[kind]; started != nil {
+	if started := b.brokers[kind]; started != nil || kind == noBroker {
 		return started, nil
 	}
 	start := b.startRabbitMQ
@@ -114,9 +90,13 @@ func (b *bench) broker(ctx context.Context, kind brokerKind) (broker, error) {
 
 // release frees what the last scenario kept between its rounds.
 func (b *bench) release(ctx context.Context) (err error) {
-	if b.debezium != nil {
-		b.debezium.Close()
-		err, b.debezium = b.debezium.database.drop(ctx), nil
+	for _, connector := range b.connectors {
+		connector.Close()
+		err = errors.Join(err, connector.database.drop(ctx))
+	}
+	clear(b.connectors)
+	if b.counted != nil {
+		b.counted.Close() // one scenario uses it
 	}
 	if b.retained != nil {
 		err, b.retained = errors.Join(err, b.retained.drop(ctx)), nil
@@ -133,7 +113,7 @@ func (b *bench) describe(ctx context.Context) (string, error) {
 	cpus, cpuErr := proc.CPUInfo()
 	memory, memoryErr := proc.Meminfo()
 	var version string
-	if err := errors.Join(cpuErr, memoryErr, b.emptyOutbox.scan(ctx, "SHOW server_version", &version)); err != nil {
+	if err := errors.Join(cpuErr, memoryErr, b.checkout.empty.scan(ctx, "SHOW server_version", &version)); err != nil {
 		return "", err
 	}
 	parts := []string{

@@ -72,20 +72,33 @@ func TestVerdicts(t *testing.T) {
 	require.Equal(t, "7 (4.50–15)|**failed**", judge(2, "", "slow"))
 }
 
-func TestQuickRunCoversEveryTarget(t *testing.T) {
-	o, err := parseOptions([]string{"-quick"})
-	require.NoError(t, err)
-	var names []string
-	for _, s := range o.selected() {
-		for _, c := range s.contenders {
-			names = append(names, s.name+"/"+c.name)
+func TestQuickAndMainRunsCoverTheirTargets(t *testing.T) {
+	for _, flag := range []string{"-quick", "-main"} {
+		o, err := parseOptions([]string{flag})
+		require.NoError(t, err)
+		var names []string
+		for _, s := range o.selected() {
+			for _, c := range s.contenders {
+				names = append(names, s.name+"/"+c.name)
+			}
+		}
+		require.Contains(t, names, "kafka-postgres-cpu/"+nameNoOutbox)
+		for _, target := range o.targets() {
+			for _, name := range append(slices.Clone(target.references), target.contender) {
+				require.Contains(t, names, target.scenario+"/"+name, flag)
+			}
 		}
 	}
-	for _, target := range o.targets() {
-		for _, name := range append(slices.Clone(target.references), target.contender) {
-			require.Contains(t, names, target.scenario+"/"+name)
-		}
-	}
+}
+
+func TestAddedCPUNeedsTheSameRoundsBaseline(t *testing.T) {
+	round := map[string]sample{nameRelay: {corePoints: 40}}
+	subtractNoOutbox(round)
+	require.NotContains(t, round[nameRelay], addedPoints)
+
+	round[nameNoOutbox] = sample{corePoints: 15}
+	subtractNoOutbox(round)
+	require.Equal(t, sample{corePoints: 40, addedPoints: 25}, round[nameRelay])
 }
 
 func TestSlowdownsCompareEachKeyWithItself(t *testing.T) {

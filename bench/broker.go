@@ -8,6 +8,7 @@ type brokerKind string
 const (
 	onRabbitMQ brokerKind = "rabbitmq"
 	onKafka    brokerKind = "kafka"
+	noBroker   brokerKind = ""
 )
 
 // backlog is the base case's number of messages: a drain of a second or two.

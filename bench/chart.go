@@ -15,12 +15,12 @@ const (
 )
 
 func isPeer(name string) bool {
-	return name == nameWatermill || name == nameDebezium || name == nameDualWrite
+	return name == nameWatermill || name == nameDebezium || name == nameSnappy || name == nameDualWrite
 }
 
 // isReference tells what the relay is compared with from the relay itself.
 func isReference(name string) bool {
-	return isPeer(name) || name == nameLimit || name == nameLimitOfOne
+	return isPeer(name) || name == nameLimit || name == nameLimitOfOne || name == nameNoOutbox || name == lastRelease || name == lastRelease+"-"+nameThree
 }
 
 // chart draws a group of bars for each scenario that has a peer.
@@ -40,7 +40,7 @@ func chart(results []result) string {
 			continue
 		}
 		better := "more"
-		if r.headline == p99 {
+		if r.headline != rate {
 			better = "less"
 		}
 		y += rowHeight + 6

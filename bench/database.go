@@ -30,18 +30,18 @@ func (b *bench) createDatabase(ctx context.Context, template string) (*database,
 }
 
 // template returns a database with w as its backlog, to copy from.
-func (b *bench) template(ctx context.Context, w workload) (*database, error) {
-	if d := b.templates[w]; d != nil {
+func (t *trial) template(ctx context.Context, w workload) (*database, error) {
+	if d := t.build.templates[w]; d != nil {
 		return d, nil
 	}
-	d, err := b.createDatabase(ctx, b.emptyOutbox.name)
+	d, err := t.createDatabase(ctx, t.build.empty.name)
 	if err != nil {
 		return nil, err
 	}
 	if err := d.load(ctx, outboxRows, d.number(w), rowsPerCommit); err != nil {
 		return nil, err
 	}
-	b.templates[w] = d
+	t.build.templates[w] = d
 	return d, d.exec(ctx, "VACUUM ANALYZE outbox.messages")
 }
 
@@ -83,11 +83,10 @@ func (d *database) scan(ctx context.Context, query string, into ...any) error {
 	return d.connected(ctx, func(conn *pgx.Conn) error { return conn.QueryRow(ctx, query).Scan(into...) })
 }
 
-// load makes w's rows inside the server, with triggers off. No clock times it.
+// load makes w's rows inside the server. No clock times it.
 func (d *database) load(ctx context.Context, insert string, w workload, perCommit int) error {
 	return d.connected(ctx, func(conn *pgx.Conn) error {
 		_, err := conn.Exec(ctx, fmt.Sprintf(`
-			SET session_replication_role = replica;
 			CREATE PROCEDURE pg_temp.load(pool bytea, low bigint, last bigint, step bigint) LANGUAGE plpgsql AS $$
 			DECLARE
 				high bigint;

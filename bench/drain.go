@@ -7,12 +7,16 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
 const (
 	manyConnections = 4
 	// inFlight is the most that the limit leaves unconfirmed, as the relay's defaults do.
 	inFlight = 4000
+	// markDelay outlasts the time from a row's confirm to its mark.
+	markDelay = 300 * time.Millisecond
 )
 
 // clock calls start, and returns the rate at which count more messages reach
@@ -72,32 +76,55 @@ func (t *trial) drain(ctx context.Context, count int, start func(context.Context
 	})
 }
 
+// walBytes returns the WAL that some work writes, from a checkpoint on.
+func (t *trial) walBytes(ctx context.Context, work func() error) (float64, error) {
+	const position = `SELECT (pg_current_wal_insert_lsn() - '0/0')::float8`
+	var before, after float64
+	if err := errors.Join(t.quiesce(ctx), t.db.scan(ctx, position, &before)); err != nil {
+		return 0, err
+	}
+	if err := work(); err != nil {
+		return 0, err
+	}
+	err := t.db.scan(ctx, position, &after)
+	return after - before, err
+}
+
 // costed samples what each message of some work costs. The work says where its usage began.
 func (t *trial) costed(ctx context.Context, count int, work func() (usage, error)) error {
-	const walPosition = `SELECT (pg_current_wal_insert_lsn() - '0/0')::float8`
-	var walBefore, walAfter float64
-	if err := errors.Join(t.quiesce(ctx), t.db.scan(ctx, walPosition, &walBefore)); err != nil {
-		return err
-	}
-	before, err := work()
+	var before, after usage
+	written, err := t.walBytes(ctx, func() error {
+		stopProfile, err := t.startProfile()
+		if err != nil {
+			return err
+		}
+		if before, err = work(); err != nil {
+			return err
+		}
+		waitErr := wait.For(ctx, markDelay)
+		after, err = t.usage()
+		return errors.Join(waitErr, err, stopProfile())
+	})
 	if err != nil {
 		return err
 	}
-	// The last batch is marked after it arrives.
-	if err := sleep(ctx, 100*time.Millisecond); err != nil {
-		return err
-	}
-	after, err := t.usage()
-	if err := errors.Join(err, t.db.scan(ctx, walPosition, &walAfter)); err != nil {
-		return err
-	}
 	t.sample[postgresCPU] = (after.postgres - before.postgres) * 1e6 / float64(count)
-	t.sample[wal] = (walAfter - walBefore) / float64(count)
+	t.sample[wal] = written / float64(count)
 	if pids := t.watched(); len(pids) > 0 {
 		t.sample[cpu] = (after.own - before.own) * 1e6 / float64(count)
 		t.sample[memory], err = peakMegabytes(pids)
 	}
 	return err
+}
+
+// cleanedDrain is relayDrain with one relay, and then the cost of removing its rows.
+func cleanedDrain(name string, w workload, settings ...string) contender {
+	return contender{name, func(ctx context.Context, t *trial) error {
+		if err := relayDrain(name, w, 1, settings...).run(ctx, t); err != nil {
+			return err
+		}
+		return t.addCleaning(ctx, w.count, t.cleanOutbox)
+	}}
 }
 
 // relayDrain starts relays on a backlog.

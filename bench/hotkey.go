@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
 const (
@@ -16,10 +18,10 @@ const (
 )
 
 // hotKey sends the same steady traffic twice, the second time while one more
-// key always has a backlog, and compares each key with itself.
+// key always has a backlog, and compares the two, as a whole and key by key.
 func hotKey(count, perSecond int) contender {
 	return contender{nameRelay, func(ctx context.Context, t *trial) error {
-		writers, err := t.relayAndWriters(ctx)
+		writers, err := t.relaysAndWriters(ctx, 1)
 		if err != nil {
 			return err
 		}
@@ -55,7 +57,7 @@ func hotKey(count, perSecond int) contender {
 					return nil
 				default:
 				}
-				if err := errors.Join(topUp(ctx), sleep(ctx, watchInterval)); err != nil {
+				if err := errors.Join(topUp(ctx), wait.For(ctx, watchInterval)); err != nil {
 					return err
 				}
 			}
@@ -64,7 +66,8 @@ func hotKey(count, perSecond int) contender {
 			return err
 		}
 		t.sample[usualP99], t.sample[p99] = percentile(usual, 99), percentile(beside, 99)
-		t.sample[slowdown] = percentile(slowdowns(usual, beside, keysBesideHot), 95)
+		t.sample[slowdown] = t.sample[p99] / t.sample[usualP99]
+		t.sample[keySlowdown] = percentile(slowdowns(usual, beside, keysBesideHot), 95)
 		return nil
 	}}
 }

@@ -5,16 +5,15 @@ import (
 	"errors"
 	"log"
 	"time"
+
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
 // idle watches a relay that has nothing to send. Transaction ids and WAL belong
 // to the whole server, so autovacuum is off meanwhile.
 func idle(window time.Duration) contender {
 	return contender{nameRelay, func(ctx context.Context, t *trial) error {
-		t.onClose(func() {
-			_ = t.emptyOutbox.exec(context.WithoutCancel(ctx), "ALTER SYSTEM RESET autovacuum", "SELECT pg_reload_conf()")
-		})
-		if err := t.emptyOutbox.exec(ctx, "ALTER SYSTEM SET autovacuum = off", "SELECT pg_reload_conf()"); err != nil {
+		if err := t.stopAutovacuum(ctx); err != nil {
 			return err
 		}
 		if err := t.readyRelay(ctx); err != nil {
@@ -24,7 +23,7 @@ func idle(window time.Duration) contender {
 		if err != nil {
 			return err
 		}
-		if err := errors.Join(t.quiesce(ctx), sleep(ctx, 2*time.Second)); err != nil {
+		if err := errors.Join(t.quiesce(ctx), wait.For(ctx, 2*time.Second)); err != nil {
 			return err
 		}
 
@@ -36,7 +35,7 @@ func idle(window time.Duration) contender {
 		}
 		start := time.Now()
 		before, beforeErr := t.usage()
-		waitErr := sleep(ctx, window)
+		waitErr := wait.For(ctx, window)
 		after, afterErr := t.usage()
 		percent := 100 / time.Since(start).Seconds()
 		if err := errors.Join(beforeErr, waitErr, afterErr, conn.QueryRow(ctx, position).Scan(&lastID, &to)); err != nil {

@@ -112,10 +112,10 @@ type kafkaPublisher struct {
 	promises *kgo.FirstErrPromise
 }
 
-// dial keeps the client's defaults: idempotent, acks=all and snappy. With no
+// dial is idempotent with acks=all, and like the relay does not compress. With no
 // linger it sends at once, and still batches behind the requests in flight.
 func (k *kafka) dial(ctx context.Context, far bool) (publisher, error) {
-	client, err := kgo.NewClient(kgo.SeedBrokers(k.addr(far)), kgo.ProducerLinger(0),
+	client, err := kgo.NewClient(kgo.SeedBrokers(k.addr(far)), kgo.ProducerLinger(0), kgo.ProducerBatchCompression(kgo.NoCompression()),
 		kgo.MaxBufferedRecords(50_000), kgo.RecordDeliveryTimeout(time.Minute))
 	if err != nil {
 		return nil, err

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
 // ledger checks what arrives against the workloads of one trial.
@@ -93,18 +95,8 @@ func (l *ledger) await(ctx context.Context, accounts ...*account) error {
 		if missing == 0 || fault != nil {
 			return fault
 		}
-		if err := sleep(ctx, watchInterval); err != nil {
-			return fmt.Errorf("%d messages have not arrived: %w", missing, err)
+		if wait.For(ctx, watchInterval) != nil {
+			return fmt.Errorf("%d messages have not arrived: %w", missing, context.Cause(ctx))
 		}
 	}
-}
-
-func sleep(ctx context.Context, d time.Duration) error {
-	if d > 0 {
-		select {
-		case <-ctx.Done():
-		case <-time.After(d):
-		}
-	}
-	return context.Cause(ctx)
 }

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
 const writerCount = 32
@@ -57,7 +59,7 @@ func write(ctx context.Context, writers []writer, w workload, perSecond int) ([]
 			for _, n := range numbers {
 				if perSecond > 0 {
 					due := start.Add(time.Duration(n-w.first) * time.Second / time.Duration(perSecond))
-					if err := sleep(ctx, time.Until(due)); err != nil {
+					if err := wait.For(ctx, time.Until(due)); err != nil {
 						return err
 					}
 				}
@@ -118,7 +120,7 @@ func (t *trial) live(ctx context.Context, writers []writer, w workload, perSecon
 		return t.costed(ctx, w.count, measure)
 	}
 	// The first message too should find the relay asleep.
-	if err := errors.Join(t.quiesce(ctx), sleep(ctx, 300*time.Millisecond)); err != nil {
+	if err := errors.Join(t.quiesce(ctx), wait.For(ctx, 2*markDelay)); err != nil {
 		return err
 	}
 	return t.sampleLatency(ctx, writers, w, perSecond)
@@ -134,15 +136,7 @@ func (t *trial) sampleLatency(ctx context.Context, writers []writer, w workload,
 
 func relayLive(name string, w workload, perSecond, relays int, settings ...string) contender {
 	return contender{name, func(ctx context.Context, t *trial) error {
-		if err := t.copyDatabase(ctx, t.emptyOutbox); err != nil {
-			return err
-		}
-		for range relays {
-			if err := t.addReadyRelay(ctx, settings...); err != nil {
-				return err
-			}
-		}
-		writers, err := t.outboxWriters(ctx, withOutbox)
+		writers, err := t.relaysAndWriters(ctx, relays, settings...)
 		if err != nil {
 			return err
 		}
@@ -150,9 +144,14 @@ func relayLive(name string, w workload, perSecond, relays int, settings ...strin
 	}}
 }
 
-func (t *trial) relayAndWriters(ctx context.Context, settings ...string) ([]writer, error) {
-	if err := t.readyRelay(ctx, settings...); err != nil {
+func (t *trial) relaysAndWriters(ctx context.Context, relays int, settings ...string) ([]writer, error) {
+	if err := t.copyDatabase(ctx, t.build.empty); err != nil {
 		return nil, err
+	}
+	for range relays {
+		if err := t.addReadyRelay(ctx, settings...); err != nil {
+			return nil, err
+		}
 	}
 	return t.outboxWriters(ctx, withOutbox)
 }
@@ -160,7 +159,7 @@ func (t *trial) relayAndWriters(ctx context.Context, settings ...string) ([]writ
 // dualWrite commits and then publishes, which loses the message if it stops in between.
 func dualWrite(count, perSecond int) contender {
 	return contender{nameDualWrite, func(ctx context.Context, t *trial) error {
-		if err := t.copyDatabase(ctx, t.emptyOutbox); err != nil {
+		if err := t.copyDatabase(ctx, t.build.empty); err != nil {
 			return err
 		}
 		p, err := t.dial(ctx)
@@ -190,7 +189,8 @@ func dualWrite(count, perSecond int) contender {
 	}}
 }
 
-// commits samples how fast the writers commit while a relay sends their messages.
+// commits samples how fast the writers commit while a relay sends their
+// messages. It shows what the doorbell costs, and not what a row does: see insertCost.
 func commits(name string, count int, doorbell bool) contender {
 	return contender{name, func(ctx context.Context, t *trial) error {
 		var settings []string
@@ -198,7 +198,7 @@ func commits(name string, count int, doorbell bool) contender {
 			// A relay that slept through the start would leave the writers more CPU.
 			settings = []string{"RELAY_NOTIFY=false", "RELAY_POLL_INTERVAL=50ms"}
 		}
-		writers, err := t.relayAndWriters(ctx, settings...)
+		writers, err := t.relaysAndWriters(ctx, 1, settings...)
 		if err == nil && !doorbell {
 			err = t.db.exec(ctx, `DROP TRIGGER doorbell ON outbox.messages`)
 		}

@@ -2,6 +2,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -44,8 +45,8 @@ func run(ctx context.Context, args []string) error {
 		}
 		return nil
 	}
-	if o.out != "" {
-		if err := os.MkdirAll(o.out, 0o755); err != nil {
+	for _, folder := range []string{o.out, o.profile} {
+		if err := os.MkdirAll(cmp.Or(folder, "."), 0o755); err != nil {
 			return err
 		}
 	}
@@ -112,6 +113,7 @@ func (b *bench) runScenario(ctx context.Context, s scenario) (result, error) {
 			samples[c.name] = measured
 			log.Printf("%s: %s %s (took %.1f s)", label, s.headline, number(measured[s.headline]), time.Since(start).Seconds())
 		}
+		subtractNoOutbox(samples)
 		r.rounds = append(r.rounds, samples)
 	}
 	return r, nil

@@ -13,15 +13,15 @@ import (
 )
 
 type options struct {
-	quick, list  bool
-	only, skip   *regexp.Regexp
-	rounds       int
-	relay, out   string
-	env          []string
-	scale        float64
-	snapshotRows int
-	snapshotAge  time.Duration
-	timeout      time.Duration
+	quick, main, list   bool
+	only, skip          *regexp.Regexp
+	rounds              int
+	relay, out, profile string
+	env                 []string
+	scale               float64
+	snapshotRows        int
+	snapshotAge         time.Duration
+	timeout             time.Duration
 }
 
 func parseOptions(args []string) (o options, err error) {
@@ -33,12 +33,17 @@ func parseOptions(args []string) (o options, err error) {
 		}
 	}
 	flags.BoolVar(&o.quick, "quick", false, "run one round of the scenarios that have targets, with smaller tables")
+	flags.BoolVar(&o.main, "main", false, "run only what the main targets need, at full size")
 	flags.BoolVar(&o.list, "list", false, "list what would run, and stop")
 	flags.Func("only", "run the contenders whose scenario/contender matches this `regexp`", pattern(&o.only))
 	flags.Func("skip", "leave out those that match this `regexp`", pattern(&o.skip))
 	flags.IntVar(&o.rounds, "rounds", 0, "turns for each contender (default 3, or 1 with -quick)")
 	flags.StringVar(&o.relay, "relay", "", "the `binary` to measure (default: build this checkout)")
 	flags.StringVar(&o.out, "out", "", "write results.md and chart.svg into this `folder`")
+	flags.Func("profile", "record each trial with perf, into this `folder`", func(folder string) (err error) {
+		o.profile, err = filepath.Abs(folder)
+		return err
+	})
 	flags.Func("env", "give the relay this `NAME=value`; may be repeated", func(setting string) error {
 		if !strings.Contains(setting, "=") {
 			return errors.New("expected NAME=value")
@@ -71,7 +76,8 @@ func (o options) selected() (chosen []scenario) {
 	for _, s := range o.scenarios() {
 		s.contenders = slices.DeleteFunc(s.contenders, func(c contender) bool {
 			name := s.name + "/" + c.name
-			return o.only != nil && !o.only.MatchString(name) || o.skip != nil && o.skip.MatchString(name)
+			return o.main && !mainNeeds(s.name, c.name) ||
+				o.only != nil && !o.only.MatchString(name) || o.skip != nil && o.skip.MatchString(name)
 		})
 		if len(s.contenders) > 0 {
 			chosen = append(chosen, s)

@@ -73,8 +73,11 @@ func (r *rabbitMQ) empty(context.Context) error {
 	if _, err := r.admin.QueueDeclare(topic, true, false, false, false, amqp.Table{amqp.QueueTypeArg: amqp.QueueTypeQuorum}); err != nil {
 		return err
 	}
-	return r.admin.QueueBind(topic, topic, exchange, false, nil)
+	return r.bind()
 }
+
+func (r *rabbitMQ) bind() error   { return r.admin.QueueBind(topic, topic, exchange, false, nil) }
+func (r *rabbitMQ) unbind() error { return r.admin.QueueUnbind(topic, topic, exchange, nil) }
 
 func (r *rabbitMQ) count(context.Context) (int, error) {
 	queue, err := r.admin.QueueDeclarePassive(topic, true, false, false, false, nil)

@@ -12,6 +12,7 @@ import (
 	"syscall"
 
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
 // startRelay runs the binary with its defaults, and returns its HTTP address.
@@ -21,10 +22,10 @@ func (t *trial) startRelay(settings ...string) (addr string, err error) {
 		return "", err
 	}
 	addr = fmt.Sprint("127.0.0.1:", port)
-	cmd := exec.Command(t.relay, "run")
+	cmd := exec.Command(t.build.binary, "run")
 	cmd.Env = slices.Concat(
 		[]string{"RELAY_DATABASE_URL=" + t.databaseURL(), "RELAY_SINK=" + string(t.scenario.broker), "RELAY_HTTP_ADDR=" + addr},
-		t.broker.relaySettings(t.scenario.far), t.env, settings)
+		t.broker.relaySettings(t.scenario.far), t.build.env, settings)
 	process, err := t.spawn(fmt.Sprint("relay-", len(t.relays)), cmd)
 	if err == nil {
 		t.relays = append(t.relays, process)
@@ -49,7 +50,7 @@ func (t *trial) spawn(name string, cmd *exec.Cmd) (*testenv.Process, error) {
 
 // readyRelay gives the trial an empty outbox with a relay that is ready to send.
 func (t *trial) readyRelay(ctx context.Context, settings ...string) error {
-	if err := t.copyDatabase(ctx, t.emptyOutbox); err != nil {
+	if err := t.copyDatabase(ctx, t.build.empty); err != nil {
 		return err
 	}
 	return t.addReadyRelay(ctx, settings...)
@@ -71,18 +72,20 @@ func (t *trial) addReadyRelay(ctx context.Context, settings ...string) error {
 				return nil
 			}
 		}
-		if err := sleep(ctx, watchInterval); err != nil {
+		if err := wait.For(ctx, watchInterval); err != nil {
 			return fmt.Errorf("wait for the relay: %w", err)
 		}
 	}
 }
 
-// stopRelays lets the relays mark what they have sent, and passes on their warnings.
+// stopRelays lets the relays mark what they have sent, and passes on their first warnings.
 func (t *trial) stopRelays() (err error) {
 	for _, relay := range t.relays {
 		err = errors.Join(err, relay.Stop(syscall.SIGTERM))
+		shown := 0
 		for line := range strings.Lines(relay.Log()) {
-			if strings.Contains(line, "WARN") || strings.Contains(line, "ERROR") {
+			if shown < 5 && (strings.Contains(line, "WARN") || strings.Contains(line, "ERROR")) {
+				shown++
 				log.Print("the relay said: ", line)
 			}
 		}

@@ -18,7 +18,8 @@ const (
 	p50             metric = "p50 ms"
 	p99             metric = "p99 ms"
 	usualP99        metric = "Usual p99 ms"
-	slowdown        metric = "p99 ÷ usual, for 95% of keys"
+	slowdown        metric = "p99 ÷ usual"
+	keySlowdown     metric = "The same, for 95% of keys"
 	cpu             metric = "CPU µs/message"
 	memory          metric = "Peak MB"
 	postgresCPU     metric = "Postgres µs/message"
@@ -29,10 +30,21 @@ const (
 	idlePostgresCPU metric = "Postgres, % of a core"
 	transactionIDs  metric = "Transaction ids"
 	walRecords      metric = "WAL records"
+	wholeCPU        metric = "Postgres µs, with deletes and vacuum"
+	corePoints      metric = "Postgres, points of a core"
+	addedPoints     metric = "Points added"
+	preparedCount   metric = "Instructions, prepared"
+	unpreparedCount metric = "Instructions, unprepared"
+	preparedCPU     metric = "CPU µs, prepared"
+	unpreparedCPU   metric = "CPU µs, unprepared"
+	walGrowth       metric = "WAL ÷ the insert's"
+	tableGrowth     metric = "Table ÷ its size before"
+	recoverySeconds metric = "Recovery, s"
 )
 
 var columnOrder = []metric{
-	rate, liveRate, commitRate, p50, p99, usualP99, cpu, memory, postgresCPU, wal,
+	unpreparedCount, preparedCPU, unpreparedCPU, addedPoints, walGrowth, tableGrowth,
+	rate, liveRate, commitRate, p50, p99, usualP99, keySlowdown, cpu, memory, postgresCPU, wholeCPU, wal,
 	purged, openSeconds, idlePostgresCPU, transactionIDs, walRecords,
 }
 

@@ -69,7 +69,7 @@ func (b *bench) retainedRows(ctx context.Context, count int) (*database, error) 
 	if b.retained != nil {
 		return b.retained, nil
 	}
-	d, err := b.createDatabase(ctx, b.emptyOutbox.name)
+	d, err := b.createDatabase(ctx, b.checkout.empty.name)
 	if err != nil {
 		return nil, err
 	}

@@ -15,9 +15,13 @@ const (
 	nameLimitOfOne = "limit-1-connection"
 	nameWatermill  = "watermill"
 	nameDebezium   = "debezium"
+	nameSnappy     = "debezium-snappy"
+	namePlain      = "plain-table"
+	nameNoOutbox   = "no-outbox"
+	nameThree      = "3-relays"
 	nameDualWrite  = "dual-write"
 	nameNormal     = "normal"
-	nameNoTrigger  = "no-trigger"
+	nameNoTrigger  = "no-doorbell"
 	nameDoorbell   = "doorbell"
 	nameSnapshot   = "old-snapshot"
 	nameOpenWriter = "open-writer"
@@ -38,6 +42,13 @@ func (o options) scaled(n int) int { return max(2, int(float64(n)*o.scale)) }
 
 func (o options) passingRows() int { return o.scaled(o.snapshotRows) }
 
+func (o options) unroutedRows() int {
+	if o.quick {
+		return o.scaled(10_000)
+	}
+	return o.scaled(100_000)
+}
+
 func (o options) retainedCount() int {
 	if o.quick {
 		return o.scaled(500_000)
@@ -52,19 +63,29 @@ func (o options) scenarios() []scenario {
 	live, writes := o.scaled(3000), o.scaled(20_000)
 	// A full run's idle window is long enough to hold a turn of retention.
 	seconds, idleSeconds, table := o.scaled(7), o.scaled(35), kafka
+	steady, unrouted, inserts := o.scaled(4000), o.unroutedRows(), o.scaled(3000)
 	if o.quick {
 		seconds, idleSeconds, table = o.scaled(5), o.scaled(5), messages(kafka.count/2)
 	}
 	idleWindow := time.Duration(idleSeconds) * time.Second
 
 	all := []scenario{
+		{
+			name: "insert", headline: preparedCount,
+			about: "What one single-row insert, in a transaction of its own, costs the writer's backend",
+			contenders: []contender{
+				insertCost(namePlain, "plain_outbox", inserts),
+				insertCost(nameRelay, "outbox.messages", inserts),
+				released(insertCost(nameRelay, "outbox.messages", inserts)),
+			},
+		},
 		drainScenario(onRabbitMQ, "drain", rabbit, limit(rabbit, 1), deletingDrain(rabbit), watermillDrain(watermill)),
 		drainScenario(onRabbitMQ, "one-key", messages(o.scaled(1000)).keyed(1)),
 		drainScenario(onRabbitMQ, "100-keys", messages(o.scaled(10_000)).keyed(100), limit(messages(o.scaled(10_000)).keyed(100), 1)),
 		{
 			name: "rabbitmq-hot-key", broker: onRabbitMQ, headline: slowdown,
 			about:      fmt.Sprintf("1,000 messages a second over %d keys, alone and then beside one key with a backlog", keysBesideHot),
-			contenders: []contender{hotKey(live, 1000)},
+			contenders: []contender{hotKey(live, 1000), released(hotKey(live, 1000))},
 		},
 		liveScenario(onRabbitMQ, "live-slow", seconds, 1),
 		liveScenario(onRabbitMQ, "live-fast", live, 1000),
@@ -72,12 +93,29 @@ func (o options) scenarios() []scenario {
 			name: "rabbitmq-idle", broker: onRabbitMQ, headline: idleCPU,
 			about: fmt.Sprintf("An empty outbox for %s", idleWindow), contenders: []contender{idle(idleWindow)},
 		},
-		drainScenario(onKafka, "drain", kafka, limit(kafka, 1), deletingDrain(kafka), debeziumDrain(kafka)),
+		{
+			name: "rabbitmq-retries", broker: onRabbitMQ, headline: walGrowth,
+			about:      fmt.Sprintf("%s rows with no binding, through all %d attempts", comma(unrouted), defaultAttempts),
+			contenders: []contender{retriesToTheEnd(unrouted)},
+		},
+		drainScenario(onKafka, "drain", kafka, limit(kafka, 1), deletingDrain(kafka),
+			debeziumDrain(nameDebezium, kafka), debeziumDrain(nameSnappy, kafka, debeziumSnappy)),
+		{
+			name: "kafka-postgres-cpu", broker: onKafka, headline: corePoints,
+			about: fmt.Sprintf("Postgres's CPU for %s commits at %s a second, with the deletes and vacuum of their messages", comma(steady), comma(costRate)),
+			contenders: []contender{
+				noOutbox(steady),
+				relayCost(nameRelay, steady, 1), released(relayCost(nameRelay, steady, 1)),
+				relayCost(nameThree, steady, 3), released(relayCost(nameThree, steady, 3)),
+				debeziumCost(steady),
+			},
+		},
+		relaysScenario(onKafka, kafka),
 		liveScenario(onKafka, "live-fast", live, 1000, debeziumLive(live, 1000)),
 		liveScenario(onKafka, "live-slow", seconds, 1),
 		{
-			name: "kafka-writers", broker: onKafka, headline: commitRate,
-			about:      fmt.Sprintf("%d writers make %s commits at full speed, with a relay running", writerCount, comma(writes)),
+			name: "kafka-doorbell", broker: onKafka, headline: commitRate,
+			about:      fmt.Sprintf("The doorbell's cost alone: %d writers make %s commits at full speed to the same table, with and without that trigger", writerCount, comma(writes)),
 			contenders: []contender{commits(nameNoTrigger, writes, false), commits(nameDoorbell, writes, true)},
 		},
 		{
@@ -103,7 +141,14 @@ func (o options) scenarios() []scenario {
 	if o.quick {
 		return all
 	}
+	outage := time.Duration(o.scaled(50)) * time.Second
 	return slices.Concat(all, o.variations(onRabbitMQ, rabbit), o.variations(onKafka, kafka), []scenario{
+		relaysScenario(onRabbitMQ, rabbit),
+		{
+			name: "rabbitmq-recovery", broker: onRabbitMQ, headline: recoverySeconds,
+			about:      fmt.Sprintf("%s rows wait %s for a missing binding, which is then added", comma(unrouted), outage),
+			contenders: []contender{recovery(unrouted, outage), released(recovery(unrouted, outage))},
+		},
 		drainScenario(onKafka, "one-key", messages(kafka.count/4).keyed(1)),
 		drainScenario(onKafka, "100-keys", messages(kafka.count/2).keyed(100)),
 	})
@@ -116,16 +161,12 @@ func (o options) variations(kind brokerKind, base workload) []scenario {
 		drainScenario(kind, "4kib", messages(max(2, base.count/6)).sized(4<<10)),
 		drainScenario(kind, "256kib", large),
 		{
-			name: string(kind) + "-relays", broker: kind, headline: rate,
-			about:      base.String() + ", with one relay and with three",
-			contenders: []contender{relayDrain(nameNormal, base, 1), relayDrain("3-relays", base, 3)},
-		},
-		{
 			name: string(kind) + "-live-variations", broker: kind, headline: p99,
 			about: fmt.Sprintf("From commit to arrival, for %s messages at 1,000 a second, with one thing changed", comma(live.count)),
 			contenders: []contender{
 				relayLive(nameNormal, live, 1000, 1),
-				relayLive("3-relays", live, 1000, 3),
+				relayLive(nameThree, live, 1000, 3),
+				released(relayLive(nameThree, live, 1000, 3)),
 				relayLive(nameDeleting, live, 1000, 1, "RELAY_RETENTION=none"),
 				relayLive("100-keys", live.keyed(100), 1000, 1),
 				relayLive("one-key", live.keyed(1), 1000, 1),
@@ -145,19 +186,28 @@ func (o options) variations(kind brokerKind, base workload) []scenario {
 func drainScenario(kind brokerKind, name string, w workload, peers ...contender) scenario {
 	return scenario{
 		name: string(kind) + "-" + name, broker: kind, headline: rate, about: w.String(),
-		contenders: append([]contender{limit(w, manyConnections), relayDrain(nameRelay, w, 1)}, peers...),
+		contenders: append([]contender{limit(w, manyConnections), cleanedDrain(nameRelay, w), released(cleanedDrain(nameRelay, w))}, peers...),
+	}
+}
+
+func relaysScenario(kind brokerKind, w workload) scenario {
+	one, three := relayDrain(nameNormal, w, 1), relayDrain(nameThree, w, 3)
+	return scenario{
+		name: string(kind) + "-relays", broker: kind, headline: rate, about: w.String() + ", with one relay and with three",
+		contenders: []contender{one, three, released(three)},
 	}
 }
 
 func deletingDrain(w workload) contender {
-	return relayDrain(nameDeleting, w, 1, "RELAY_RETENTION=none")
+	return cleanedDrain(nameDeleting, w, "RELAY_RETENTION=none")
 }
 
 func liveScenario(kind brokerKind, name string, count, perSecond int, peers ...contender) scenario {
+	relay := relayLive(nameRelay, messages(count), perSecond, 1)
 	return scenario{
 		name: string(kind) + "-" + name, broker: kind, headline: p99,
 		about:      fmt.Sprintf("From commit to arrival, for %s messages at %s a second", comma(count), comma(perSecond)),
-		contenders: append([]contender{dualWrite(count, perSecond), relayLive(nameRelay, messages(count), perSecond, 1)}, peers...),
+		contenders: append([]contender{dualWrite(count, perSecond), relay, released(relay)}, peers...),
 	}
 }
 

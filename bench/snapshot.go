@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"time"
+
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
 // What another connection does, and then leaves open.
@@ -16,7 +18,7 @@ const (
 // samples a drain, writers at full speed, and steady traffic.
 func (o options) besideOpenTransaction(name, open string) contender {
 	return contender{name, func(ctx context.Context, t *trial) error {
-		writers, err := t.relayAndWriters(ctx)
+		writers, err := t.relaysAndWriters(ctx, 1)
 		if err != nil {
 			return err
 		}
@@ -74,7 +76,7 @@ func (t *trial) pass(ctx context.Context, rows int, span time.Duration) error {
 		if err := t.db.load(ctx, outboxRows, part, rowsPerCommit); err != nil {
 			return err
 		}
-		if err := sleep(ctx, time.Until(start.Add(span*time.Duration(step+1)/time.Duration(steps)))); err != nil {
+		if err := wait.For(ctx, time.Until(start.Add(span*time.Duration(step+1)/time.Duration(steps)))); err != nil {
 			return err
 		}
 	}

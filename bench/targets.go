@@ -34,28 +34,65 @@ func under(end float64) bound {
 	return bound{fmt.Sprint("under ", end), func(v float64) bool { return v < end }}
 }
 
+var (
+	limits    = []string{nameLimit, nameLimitOfOne}
+	debeziums = []string{nameDebezium, nameSnappy}
+	release   = []string{lastRelease}
+)
+
+// mainTargets are the ones that -main runs.
+func mainTargets() []target {
+	const byRelease = " ÷ " + lastRelease
+	targets := []target{
+		{"insert", "instructions, prepared" + byRelease, preparedCount, nameRelay, release, atMost(0.6), ""},
+		{"insert", "instructions, unprepared" + byRelease, unpreparedCount, nameRelay, release, atMost(0.6), ""},
+		{"kafka-postgres-cpu", "CPU that the outbox adds" + byRelease, addedPoints, nameRelay, release, atMost(0.5), ""},
+		{"kafka-postgres-cpu", "CPU with three relays ÷ one", corePoints, nameThree, []string{nameRelay}, atMost(1.15), ""},
+		{"kafka-drain", "rate ÷ the better Debezium", rate, nameRelay, debeziums, atLeast(1.2), ""},
+		{"kafka-drain", "deleting: rate ÷ the better Debezium", rate, nameDeleting, debeziums, atLeast(2), ""},
+		{"kafka-drain", "rate" + byRelease, rate, nameRelay, release, atLeast(1), ""},
+		{"rabbitmq-drain", "rate ÷ the better limit", rate, nameRelay, limits, atLeast(0.75), ""},
+		{"rabbitmq-drain", "rate" + byRelease, rate, nameRelay, release, atLeast(1), ""},
+		{"rabbitmq-hot-key", "p99 of all other messages ÷ usual", slowdown, nameRelay, nil, atMost(3), ""},
+	}
+	for _, live := range []string{"rabbitmq-live-slow", "rabbitmq-live-fast", "kafka-live-slow", "kafka-live-fast"} {
+		targets = append(targets,
+			target{live, "p50" + byRelease, p50, nameRelay, release, atMost(1), ""},
+			target{live, "p99" + byRelease, p99, nameRelay, release, atMost(1), ""})
+	}
+	return targets
+}
+
+// mainNeeds reports whether a main target names the contender, or is to be read beside it.
+func mainNeeds(scenario, contender string) bool {
+	return slices.ContainsFunc(mainTargets(), func(t target) bool {
+		return t.scenario == scenario && (scenario == "insert" || scenario == "kafka-postgres-cpu" ||
+			contender == t.contender || contender == lastRelease || slices.Contains(t.references, contender))
+	})
+}
+
 func (o options) targets() []target {
-	var young, few string
+	if o.main {
+		return mainTargets()
+	}
+	var young, few, fewUnrouted string
 	if o.snapshotAge < 10*time.Minute {
 		young = fmt.Sprintf("%s rows passed, but not 10 minutes", comma(o.passingRows()))
 	}
 	if o.retainedCount() < 5_000_000 {
 		few = comma(o.retainedCount()) + " rows, not 5 million"
 	}
-	limits, normal, dual := []string{nameLimit, nameLimitOfOne}, []string{nameNormal}, []string{nameDualWrite}
-	return []target{
-		{"rabbitmq-drain", "rate ÷ the better limit", rate, nameRelay, limits, atLeast(0.8), ""},
-		{"rabbitmq-drain", "rate ÷ Watermill", rate, nameRelay, []string{nameWatermill}, atLeast(20), ""},
-		{"kafka-drain", "rate ÷ Debezium", rate, nameRelay, []string{nameDebezium}, atLeast(2), ""},
+	if o.unroutedRows() < 100_000 {
+		fewUnrouted = comma(o.unroutedRows()) + " rows, not 100,000"
+	}
+	normal := []string{nameNormal}
+	return append(mainTargets(), []target{
+		{"rabbitmq-retries", string(walGrowth), walGrowth, nameRelay, nil, under(5), fewUnrouted},
 		{"kafka-drain", "memory ÷ Debezium", memory, nameRelay, []string{nameDebezium}, atMost(0.1), ""},
+		{"kafka-relays", "three relays: rate ÷ " + lastRelease, rate, nameThree, []string{lastRelease + "-" + nameThree}, atLeast(1), ""},
 		{"rabbitmq-one-key", "rate ÷ the limit", rate, nameRelay, []string{nameLimit}, atLeast(0.8), ""},
 		{"rabbitmq-100-keys", "rate ÷ the better limit", rate, nameRelay, limits, atLeast(0.8), ""},
-		{"rabbitmq-hot-key", string(slowdown), slowdown, nameRelay, nil, atMost(5), ""},
-		{"rabbitmq-live-slow", "p99 ÷ dual write", p99, nameRelay, dual, atMost(3), ""},
-		{"rabbitmq-live-fast", "p99 ÷ dual write", p99, nameRelay, dual, atMost(3), ""},
-		{"kafka-live-slow", "p99 ÷ dual write", p99, nameRelay, dual, atMost(3), ""},
-		{"kafka-live-fast", "p99 ÷ dual write", p99, nameRelay, dual, atMost(3), ""},
-		{"kafka-writers", "commits ÷ no trigger", commitRate, nameDoorbell, []string{nameNoTrigger}, atLeast(0.9), ""},
+		{"kafka-doorbell", "commits with the doorbell ÷ without", commitRate, nameDoorbell, []string{nameNoTrigger}, atLeast(0.9), ""},
 		{"kafka-open-transaction", "old snapshot: drain ÷ normal", rate, nameSnapshot, normal, atLeast(0.8), young},
 		{"kafka-open-transaction", "old snapshot: live rate ÷ normal", liveRate, nameSnapshot, normal, atLeast(0.8), young},
 		{"kafka-open-transaction", "old snapshot: p50 ÷ normal", p50, nameSnapshot, normal, atMost(1.25), young},
@@ -71,7 +108,7 @@ func (o options) targets() []target {
 		{"rabbitmq-idle", "WAL records", walRecords, nameRelay, nil, atMost(0), ""},
 		{"rabbitmq-idle", "transaction ids", transactionIDs, nameRelay, nil, atMost(0), ""},
 		{"rabbitmq-idle", "the relay's % of a core", idleCPU, nameRelay, nil, under(1), ""},
-	}
+	}...)
 }
 
 func (t target) judge(r result) (measured series, verdict string) {

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
 // watchInterval is how often the harness looks at the broker, and so the clock's resolution.
@@ -27,6 +28,9 @@ type trial struct {
 	*bench
 	cleanups
 	scenario  scenario
+	contender string
+	build     *build
+	debezium  *debezium
 	broker    broker
 	db        *database
 	ledger    ledger
@@ -43,11 +47,8 @@ type trial struct {
 
 // try returns a sample only if every message arrived once, unchanged and in its key's order.
 func (b *bench) try(ctx context.Context, s scenario, c contender) (_ sample, err error) {
-	t := &trial{bench: b, scenario: s, sample: sample{}}
+	t := &trial{bench: b, scenario: s, contender: c.name, build: b.checkout, sample: sample{}}
 	defer t.close()
-	if t.broker, err = b.broker(ctx, s.broker); err != nil {
-		return nil, err
-	}
 	if t.workspace, err = testenv.NewWorkspace("trial"); err != nil {
 		return nil, err
 	}
@@ -62,6 +63,12 @@ func (b *bench) try(ctx context.Context, s scenario, c contender) (_ sample, err
 	defer t.fail(nil)
 	t.listen = sync.OnceFunc(func() { consumer.Go(func() { t.fail(t.broker.consume(ctx, s.far, &t.ledger)) }) })
 
+	if s.broker == noBroker {
+		return t.sample, c.run(ctx, t)
+	}
+	if t.broker, err = b.broker(ctx, s.broker); err != nil {
+		return nil, err
+	}
 	if err := t.broker.empty(ctx); err != nil {
 		return nil, err
 	}
@@ -71,7 +78,7 @@ func (b *bench) try(ctx context.Context, s scenario, c contender) (_ sample, err
 	}
 	if err = errors.Join(err, t.stopRelays()); err == nil {
 		// A copy may still be on its way, behind the last message that was expected.
-		err = errors.Join(sleep(ctx, 200*time.Millisecond), t.ledger.await(ctx))
+		err = errors.Join(wait.For(ctx, 200*time.Millisecond), t.ledger.await(ctx))
 	}
 	if err != nil {
 		if cause := context.Cause(ctx); cause != nil && !errors.Is(err, cause) {
@@ -125,6 +132,14 @@ func (t *trial) quiesce(ctx context.Context) error {
 	return err
 }
 
+// stopAutovacuum lasts until the end of the trial.
+func (t *trial) stopAutovacuum(ctx context.Context) error {
+	t.onClose(func() {
+		_ = t.checkout.empty.exec(context.WithoutCancel(ctx), "ALTER SYSTEM RESET autovacuum", "SELECT pg_reload_conf()")
+	})
+	return t.checkout.empty.exec(ctx, "ALTER SYSTEM SET autovacuum = off", "SELECT pg_reload_conf()")
+}
+
 // awaitCount returns when the broker has total messages.
 func (t *trial) awaitCount(ctx context.Context, total int, look func(count int) error) error {
 	for {
@@ -132,7 +147,7 @@ func (t *trial) awaitCount(ctx context.Context, total int, look func(count int) 
 		if err != nil || count >= total {
 			return err
 		}
-		if err := errors.Join(look(count), sleep(ctx, watchInterval)); err != nil {
+		if err := errors.Join(look(count), wait.For(ctx, watchInterval)); err != nil {
 			return fmt.Errorf("the broker has %d of %d messages: %w", count, total, err)
 		}
 	}

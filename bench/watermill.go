@@ -32,7 +32,7 @@ const watermillRows = `
 func watermillDrain(w workload) contender {
 	return contender{nameWatermill, func(ctx context.Context, t *trial) error {
 		self, err := os.Executable()
-		if err := errors.Join(err, t.copyDatabase(ctx, t.emptyOutbox)); err != nil {
+		if err := errors.Join(err, t.copyDatabase(ctx, t.build.empty)); err != nil {
 			return err
 		}
 		subscriber, closeSubscriber, err := watermillSubscriber(ctx, t.db.url())
@@ -49,10 +49,14 @@ func watermillDrain(w workload) contender {
 		}
 		// Before the database is dropped under it.
 		t.onClose(t.workspace.Close)
-		return t.drain(ctx, w.count, func(context.Context) error {
+		err = t.drain(ctx, w.count, func(context.Context) error {
 			_, err := t.spawn("watermill", exec.Command(self, forwarderCommand, t.databaseURL(), t.broker.(*rabbitMQ).url(t.scenario.far)))
 			return err
 		})
+		if err != nil {
+			return err
+		}
+		return t.addCleaning(ctx, w.count, func(ctx context.Context) (float64, error) { return t.cleanByHand(ctx, "watermill_outbox") })
 	}}
 }
 
