@@ -34,7 +34,7 @@ test: servers ## Run the tests on real servers, with the race detector
 
 test-faults: servers ## Run the slow fault tests, and more seeds of the simulation
 	$(go_test) -tags faults ./test/faults ./test/consumers ./test/sinks ./sinks/sqs
-	$(go_test) ./relay -run TestSimulation -schedules 3000
+	$(go_test) ./internal/engine -run TestSimulation -schedules 3000
 
 test-browser: servers ## Test the dashboard in headless Chromium
 	$(go_test) -tags browser -run Browser ./internal/dashboard

@@ -9,12 +9,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
-
 	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/config"
 	"github.com/outboxrelay/outbox-relay/internal/dashboard"
-	"github.com/outboxrelay/outbox-relay/internal/metrics"
 )
 
 const shortestToken = 16
@@ -52,23 +49,9 @@ func (s *dashboardSettings) token() (string, error) {
 	return token, err
 }
 
-// engineRegistry keeps hold of the engine's collector. Gathering would query
-// the database, and the dashboard must read the counters without that.
-type engineRegistry struct {
-	*prometheus.Registry
-	engine *metrics.Relay
-}
-
-func (r *engineRegistry) Register(c prometheus.Collector) error {
-	if engine, ok := c.(*metrics.Relay); ok {
-		r.engine = engine
-	}
-	return r.Registry.Register(c)
-}
-
 // start records the charts' history until the context ends, and returns the pages.
 func (s *dashboardSettings) start(ctx context.Context, database *databaseSettings, run *runSettings,
-	engine *metrics.Relay, ready func() error, log *slog.Logger,
+	engine dashboard.Engine, log *slog.Logger,
 ) (http.Handler, error) {
 	// The pool lasts as long as the process: closing it would make a shutdown wait for a slow page.
 	pool, err := newPool(&database.URL, "relay dashboard")
@@ -78,7 +61,7 @@ func (s *dashboardSettings) start(ctx context.Context, database *databaseSetting
 	board := dashboard.New(dashboard.Config{
 		Destination: run.Destination.Value, Sink: run.Sink.Value,
 		Retains: run.Retention.Word == "forever" || run.Retention.Value >= time.Minute,
-		Metrics: engine, Ready: ready, Admin: admin.New(pool), Token: s.token, Hosts: s.hosts(), Log: log,
+		Engine:  engine, Admin: admin.New(pool), Token: s.token, Hosts: s.hosts(), Log: log,
 	})
 	go board.Record(ctx)
 	return board.Handler(), nil

@@ -17,7 +17,7 @@ import (
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
-func newRegistry() *prometheus.Registry {
+func newRegistry(engine prometheus.Collector) *prometheus.Registry {
 	b := readBuild()
 	buildInfo := prometheus.NewGauge(prometheus.GaugeOpts{
 		Name:        "outbox_relay_build_info",
@@ -26,7 +26,7 @@ func newRegistry() *prometheus.Registry {
 	})
 	buildInfo.Set(1)
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(buildInfo, collectors.NewGoCollector(),
+	registry.MustRegister(engine, buildInfo, collectors.NewGoCollector(),
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	return registry
 }

@@ -6,8 +6,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/config"
+	"github.com/outboxrelay/outbox-relay/internal/engine"
+	"github.com/outboxrelay/outbox-relay/internal/metrics"
 	"github.com/outboxrelay/outbox-relay/internal/tracing"
-	"github.com/outboxrelay/outbox-relay/relay"
 )
 
 func runCommand() *cobra.Command {
@@ -46,25 +47,25 @@ func run(ctx context.Context) error {
 	}
 	traced, flush := tracing.Start(ctx, formatted, tracing.Service{Version: readBuild().Version, Sink: settings.Sink.Value, Destination: settings.Destination.Value}, log)
 	defer flush()
-	registry := &engineRegistry{Registry: newRegistry()}
-	engineConfig.Sink, engineConfig.Logger, engineConfig.Metrics = traced, log, registry
-	engine, err := relay.New(engineConfig)
+	engineConfig.Sink, engineConfig.Logger = traced, log
+	relay, err := engine.New(engineConfig)
 	if err != nil {
 		return err
 	}
+	defer relay.Close()
 
 	log.Info("starting", "version", readBuild().Version, "sink", settings.Sink.Value, "destination", settings.Destination.Value)
 	if settings.HTTPAddr.Value != "" {
-		pages, err := board.start(ctx, &database, settings, registry.engine, engine.Ready, log)
+		pages, err := board.start(ctx, &database, settings, relay, log)
 		if err != nil {
 			return err
 		}
-		stop, err := serve(ctx, &settings.HTTPAddr, routes(registry, engine.Live, engine.Ready, pages), log)
+		stop, err := serve(ctx, &settings.HTTPAddr, routes(newRegistry(metrics.New(relay)), relay.Live, relay.Ready, pages), log)
 		if err != nil {
 			return err
 		}
 		defer stop()
 	}
 	defer context.AfterFunc(ctx, func() { log.Info("stopping once what is in flight is done; signal again to stop at once") })()
-	return engine.Run(ctx)
+	return relay.Run(ctx)
 }

@@ -5,7 +5,7 @@ import (
 	"fmt"
 
 	"github.com/outboxrelay/outbox-relay/internal/config"
-	"github.com/outboxrelay/outbox-relay/relay"
+	"github.com/outboxrelay/outbox-relay/internal/engine"
 	"github.com/outboxrelay/outbox-relay/sinks"
 	"github.com/outboxrelay/outbox-relay/sinks/cloudevents"
 )
@@ -78,18 +78,18 @@ func (s *runSettings) formatted(sink sinks.Sink) (sinks.Sink, error) {
 
 func (s *runSettings) atMostOnce() bool { return s.Delivery.Value == "at-most-once" }
 
-// engineConfig leaves the sink, the logger and the metrics to the caller.
-func (s *runSettings) engineConfig(database *databaseSettings) (relay.Config, error) {
+// engineConfig leaves the sink and the logger to the caller.
+func (s *runSettings) engineConfig(database *databaseSettings) (engine.Config, error) {
 	databaseURL, _, databaseErr := database.URL.Postgres()
 	listenURL, _, listenErr := s.ListenURL.Postgres()
 	retention := s.Retention.Value
 	switch s.Retention.Word {
 	case "forever":
-		retention = relay.RetainForever
+		retention = engine.RetainForever
 	case "none":
-		retention = relay.RetainNone
+		retention = engine.RetainNone
 	}
-	return relay.Config{
+	return engine.Config{
 		DatabaseURL:       databaseURL,
 		ListenDatabaseURL: listenURL,
 		BeforeConnect:     database.URL.RefreshLogin,

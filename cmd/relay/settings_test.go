@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/outboxrelay/outbox-relay/internal/config"
-	"github.com/outboxrelay/outbox-relay/relay"
+	"github.com/outboxrelay/outbox-relay/internal/engine"
 )
 
 func setenv(t *testing.T, entries string) {
@@ -22,7 +22,7 @@ func setenv(t *testing.T, entries string) {
 
 func TestSettingsReachTheEngine(t *testing.T) {
 	const database = "host=127.0.0.1"
-	load := func(entries string) relay.Config {
+	load := func(entries string) engine.Config {
 		setenv(t, "DATABASE_URL="+database+" SINK=stdout "+entries)
 		d, s := &databaseSettings{}, newRunSettings()
 		require.NoError(t, config.Load(d, s))
@@ -31,18 +31,18 @@ func TestSettingsReachTheEngine(t *testing.T) {
 		c.BeforeConnect, c.BeforeListen = nil, nil
 		return c
 	}
-	assert.Equal(t, relay.Config{
+	assert.Equal(t, engine.Config{
 		DatabaseURL: database, Destination: "default", PollInterval: time.Second, Workers: 4, BatchSize: 1000,
 		BatchBytes: 4 << 20, MaxAttempts: 20, RetryMin: time.Second, RetryMax: 5 * time.Minute,
 		ClaimTimeout: 30 * time.Second, ShutdownTimeout: 8 * time.Second, Retention: 7 * 24 * time.Hour,
 	}, load(""))
-	assert.Equal(t, relay.Config{
+	assert.Equal(t, engine.Config{
 		DatabaseURL: database, ListenDatabaseURL: "port=1", Destination: "EU", PollOnly: true, PollInterval: 2 * time.Second,
 		Workers: 3, BatchSize: 4, BatchBytes: 5 << 10, MaxAttempts: 6, RetryMin: 7 * time.Second, RetryMax: 8 * time.Second,
-		SkipDead: true, ClaimTimeout: 9 * time.Second, ShutdownTimeout: 10 * time.Second, Retention: relay.RetainForever,
+		SkipDead: true, ClaimTimeout: 9 * time.Second, ShutdownTimeout: 10 * time.Second, Retention: engine.RetainForever,
 	}, load(`LISTEN_DATABASE_URL=port=1 DESTINATION=EU NOTIFY=no POLL_INTERVAL=2s WORKERS=3 BATCH_SIZE=4 BATCH_BYTES=5KiB
 		MAX_ATTEMPTS=6 RETRY_MIN=7s RETRY_MAX=8s ON_DEAD=Skip CLAIM_TIMEOUT=9s SHUTDOWN_TIMEOUT=10s RETENTION=forever`))
-	assert.Equal(t, relay.RetainNone, load("RETENTION=None").Retention)
+	assert.Equal(t, engine.RetainNone, load("RETENTION=None").Retention)
 }
 
 func TestSinkMistakesNameTheVariableAndNoSecret(t *testing.T) {

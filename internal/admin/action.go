@@ -8,7 +8,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/outboxrelay/outbox-relay/internal/store"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
 
 // Verb is a kind of action.
@@ -91,7 +91,7 @@ func (a *Admin) Pause(ctx context.Context, destination string, by Operator) (cha
 	}
 	// A relay that has not seen the pause claims with an old generation. One
 	// lane at a time, since relays need the locks of the others to finish.
-	for lane := range store.Lanes {
+	for lane := range outboxdb.Lanes {
 		err := a.transact(ctx, writing, func(b *pgx.Batch) {
 			b.Queue(`UPDATE outbox.lanes SET generation = generation + 1 WHERE destination = $1 AND lane = $2`, destination, lane)
 		})

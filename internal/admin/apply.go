@@ -8,7 +8,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
 
-	"github.com/outboxrelay/outbox-relay/internal/store"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
 
 // chunkRows is the most rows that one transaction changes under a lane's lock.
@@ -121,7 +121,7 @@ type work struct {
 
 // change takes targets in seq order.
 func (w *work) change(ctx context.Context, targets []target) error {
-	var byLane [store.Lanes][]target
+	var byLane [outboxdb.Lanes][]target
 	for _, t := range targets {
 		byLane[t.lane] = append(byLane[t.lane], t)
 	}

@@ -8,7 +8,7 @@ import (
 	"github.com/agnivade/levenshtein"
 	"github.com/jackc/pgx/v5"
 
-	"github.com/outboxrelay/outbox-relay/internal/store"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
 
 const maxDestinations = 100
@@ -76,7 +76,7 @@ const connectionsSQL = `
 func countRelays(destination string, connections []string) (relays int) {
 	const instanceDigits = 8
 	for _, name := range connections {
-		if instance, ok := strings.CutPrefix(name, store.ApplicationName(destination)); ok &&
+		if instance, ok := strings.CutPrefix(name, outboxdb.ApplicationName(destination)); ok &&
 			len(instance) == instanceDigits && !strings.HasSuffix(instance, "ms") { // not a claim's time limit
 			relays++
 		}

@@ -24,6 +24,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/outboxrelay/outbox-relay/internal/engine"
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
 )
 
@@ -224,7 +225,7 @@ func TestBrowserKeepsTheOverviewLive(t *testing.T) {
 	b.open("")
 	assert.Equal(t, light, b.value(background), "the choice outlasts the page")
 
-	r.config.Metrics.SinkUp.Set(0)
+	r.set(func(s *engine.State) { s.SinkUp = false })
 	b.until(`document.title.startsWith("The broker is down")`)
 	r.server.Close()
 	b.shows("The relay does not answer")

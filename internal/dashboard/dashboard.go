@@ -11,19 +11,26 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
-	"github.com/outboxrelay/outbox-relay/internal/metrics"
+	"github.com/outboxrelay/outbox-relay/internal/engine"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
 
 //go:embed static templates
 var files embed.FS
+
+// Engine is the *engine.Engine that a dashboard shows.
+type Engine interface {
+	State() engine.State
+	Ready() error
+	Backlog() (outboxdb.Backlog, error)
+}
 
 // Config describes the relay that a dashboard shows.
 type Config struct {
 	Destination, Sink string
 	// Retains is whether sent rows stay long enough for rates to be read from them.
 	Retains bool
-	Metrics *metrics.Relay
-	Ready   func() error
+	Engine  Engine
 	// Admin must not share connections with the engine. Only requests use it.
 	Admin *admin.Admin
 

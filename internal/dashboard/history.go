@@ -7,8 +7,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
-	dto "github.com/prometheus/client_model/go"
+	"github.com/outboxrelay/outbox-relay/internal/engine"
+	"github.com/outboxrelay/outbox-relay/internal/rules"
 )
 
 const (
@@ -80,34 +80,17 @@ type history struct {
 
 // counters is what this relay has done since it started.
 type counters struct {
-	sent float64
-	// bounds are the latency histogram's, and within counts the deliveries up
-	// to each. Its extra last item counts all.
-	bounds, within []float64
+	sent    float64
+	latency engine.Histogram
 }
 
 type backlog struct{ pending, stuck, dead float64 }
 
 type rates struct{ in, out float64 }
 
-func read(m prometheus.Metric) *dto.Metric {
-	var value dto.Metric
-	_ = m.Write(&value) // plain counters, gauges and histograms cannot fail
-	return &value
-}
-
-func isOn(g prometheus.Gauge) bool { return read(g).GetGauge().GetValue() == 1 }
-
 func (d *Dashboard) readCounters() counters {
-	m := d.config.Metrics
-	latency := read(m.Latency).GetHistogram()
-	c := counters{sent: read(m.Settled.WithLabelValues("sent")).GetCounter().GetValue() +
-		read(m.Settled.WithLabelValues("unconfirmed")).GetCounter().GetValue()}
-	for _, bucket := range latency.GetBucket() {
-		c.bounds, c.within = append(c.bounds, bucket.GetUpperBound()), append(c.within, float64(bucket.GetCumulativeCount()))
-	}
-	c.within = append(c.within, float64(latency.GetSampleCount()))
-	return c
+	s := d.config.Engine.State()
+	return counters{float64(s.Settled[rules.Sent] + s.Settled[rules.Unconfirmed]), s.Latency}
 }
 
 // sendRate averages over a minute even in the relay's first, to match the rates
@@ -119,8 +102,8 @@ func sendRate(before, after point[counters]) float64 {
 // quantile takes deliveries to be spread evenly within a bucket, as Prometheus does.
 func quantile(q float64) func(before, after point[counters]) float64 {
 	return func(before, after point[counters]) float64 {
-		bounds := after.value.bounds
-		within := func(i int) float64 { return after.value.within[i] - before.value.within[i] }
+		bounds := after.value.latency.Bounds
+		within := func(i int) float64 { return float64(after.value.latency.Within[i] - before.value.latency.Within[i]) }
 		rank := q * within(len(bounds))
 		if rank == 0 {
 			return math.NaN()
@@ -138,10 +121,8 @@ func quantile(q float64) func(before, after point[counters]) float64 {
 
 // Record keeps the charts' history until the context ends.
 func (d *Dashboard) Record(ctx context.Context) {
-	own := prometheus.NewRegistry()
-	own.MustRegister(d.config.Metrics)
 	batches := 0.0
-	go every(ctx, backlogInterval, func() { batches = d.recordBacklog(own, batches) })
+	go every(ctx, backlogInterval, func() { batches = d.recordBacklog(batches) })
 	every(ctx, sampleInterval, func() { d.history.counters.add(d.readCounters()) })
 }
 
@@ -157,27 +138,13 @@ func every(ctx context.Context, interval time.Duration, work func()) {
 
 // recordBacklog lets someone who comes late see how a backlog grew. It costs
 // what a scrape does, so it rests while the relay is idle or the overview is open.
-func (d *Dashboard) recordBacklog(own prometheus.Gatherer, batchesBefore float64) (batches float64) {
-	m, now := d.config.Metrics, time.Now()
-	batches = read(m.BatchRows).GetHistogram().GetSampleSum()
-	idle := batches == batchesBefore && isOn(m.SinkUp)
-	if idle || !isOn(m.DatabaseUp) || len(d.history.rates.between(now.Add(-backlogInterval), now)) > 0 {
-		return batches
-	}
-	families, _ := own.Gather()
-	for _, family := range families {
-		if family.GetName() != "outbox_relay_backlog_messages" {
-			continue
+func (d *Dashboard) recordBacklog(batchesBefore float64) (batches float64) {
+	s, now := d.config.Engine.State(), time.Now()
+	idle := s.BatchRows.Sum == batchesBefore && s.SinkUp
+	if !idle && s.DatabaseUp && len(d.history.rates.between(now.Add(-backlogInterval), now)) == 0 {
+		if b, err := d.config.Engine.Backlog(); err == nil {
+			d.history.backlog.add(backlog{float64(b.Rows["pending"]), float64(b.Rows["retrying"] + b.Rows["held"]), float64(b.Rows["dead"])})
 		}
-		rows := map[string]float64{}
-		for _, series := range family.GetMetric() {
-			for _, label := range series.GetLabel() {
-				if label.GetName() == "status" {
-					rows[label.GetValue()] = series.GetGauge().GetValue()
-				}
-			}
-		}
-		d.history.backlog.add(backlog{rows["pending"], rows["retrying"] + rows["held"], rows["dead"]})
 	}
-	return batches
+	return s.BatchRows.Sum
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/engine"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -20,11 +21,12 @@ type notice struct {
 // notices says what is wrong with the relay as a whole, the worst first. The status may be nil.
 func (d *Dashboard) notices(s *admin.Status, statusErr error) []notice {
 	var all []notice
-	outage := d.outage(s)
+	state := d.config.Engine.State()
+	outage := d.outage(s, state)
 	if outage != nil {
 		all = append(all, *outage)
 	}
-	if statusErr != nil && isOn(d.config.Metrics.DatabaseUp) {
+	if statusErr != nil && state.DatabaseUp {
 		n := notice{Tone: "warn", Title: "The figures cannot be read.", Detail: statusErr.Error(),
 			Advice: "`relay doctor` checks the database and the role's grants."}
 		if errors.Is(statusErr, errNoStatusYet) {
@@ -32,7 +34,7 @@ func (d *Dashboard) notices(s *admin.Status, statusErr error) []notice {
 		}
 		all = append(all, n)
 	}
-	if s != nil && s.Paused != nil || s == nil && isOn(d.config.Metrics.Paused) {
+	if s != nil && s.Paused != nil || s == nil && state.Paused {
 		n := notice{Tone: "warn", Title: "This destination is paused.",
 			Advice: "No relay sends its messages until you run `relay resume --destination " + term.Word(d.config.Destination) + "`."}
 		n.Detail = problemText(s, "paused")
@@ -58,19 +60,19 @@ func failures(s *admin.Status) (all []notice) {
 }
 
 // outage names what keeps all messages from flowing, if anything does.
-func (d *Dashboard) outage(s *admin.Status) *notice {
+func (d *Dashboard) outage(s *admin.Status, state engine.State) *notice {
 	const waiting = "Messages wait in the outbox, and none is lost. "
-	m, n := d.config.Metrics, &notice{Tone: "bad"}
-	unready := d.config.Ready()
+	n := &notice{Tone: "bad"}
+	unready := d.config.Engine.Ready()
 	if unready != nil {
 		n.Detail = unready.Error()
 	}
 	switch stalled := problemText(s, "stalled"); {
-	case !isOn(m.DatabaseUp):
+	case !state.DatabaseUp:
 		n.Title, n.Advice = "PostgreSQL is down or out of reach.", "Nothing is sent until it answers. The relay keeps trying."
-	case isOn(m.SinkBlocked):
+	case state.SinkBlocked:
 		n.Title, n.Advice = "The broker has blocked publishers.", waiting+"Check its memory and disk."
-	case !isOn(m.SinkUp):
+	case !state.SinkUp:
 		n.Title, n.Advice = "The broker is down or out of reach.", waiting+"`relay doctor` tests the broker."
 	case unready != nil:
 		n.Title, n.Advice = "The relay is not sending.", waiting+"PostgreSQL or the broker is failing or slow: `relay doctor` tests both."

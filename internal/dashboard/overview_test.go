@@ -7,16 +7,15 @@ import (
 	"testing"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/engine"
 )
 
 func TestTheOverviewNamesWhatIsWrong(t *testing.T) {
 	r := newRig(t)
-	m := r.config.Metrics
 	says := func(want string) {
 		t.Helper()
 		assert.NotContains(t, r.overviewSays(want).text(), "The relay is working")
@@ -27,15 +26,15 @@ func TestTheOverviewNamesWhatIsWrong(t *testing.T) {
 	says("This destination is paused. No relay sends its messages until you run relay resume --destination default.")
 	r.unready.Store(new("stalled for 6s"))
 	says("The relay is not sending")
-	m.SinkUp.Set(0)
+	r.set(func(s *engine.State) { s.SinkUp = false })
 	says("The broker is down")
-	m.SinkBlocked.Set(1)
+	r.set(func(s *engine.State) { s.SinkBlocked = true })
 	says("The broker has blocked publishers")
 
 	r.proxy.Refuse(true)
 	r.proxy.Cut()
 	says("The figures cannot be read")
-	m.DatabaseUp.Set(0)
+	r.set(func(s *engine.State) { s.DatabaseUp = false })
 	says("PostgreSQL is down")
 	assert.Contains(t, r.get("").text(), "Pending – not known")
 	assert.NotContains(t, r.get("").html, "user=postgres")
@@ -75,35 +74,33 @@ func TestViewersShareOneRead(t *testing.T) {
 
 func TestTheBacklogIsRecordedOnlyWhileThereIsWork(t *testing.T) {
 	r := newRig(t)
-	own := prometheus.NewRegistry()
-	own.MustRegister(r.config.Metrics)
 	recorded := func() []point[backlog] { return r.history.backlog.between(time.Time{}, time.Now()) }
 
 	r.readCounters()
-	batches := r.recordBacklog(own, 0)
+	batches := r.recordBacklog(0)
 	assert.Zero(t, r.backlogReads.Load())
 
-	r.config.Metrics.BatchRows.Observe(3)
-	batches = r.recordBacklog(own, batches)
-	batches = r.recordBacklog(own, batches)
+	r.state.BatchRows.Observe(3)
+	batches = r.recordBacklog(batches)
+	batches = r.recordBacklog(batches)
 	require.Len(t, recorded(), 1)
 	assert.Equal(t, backlog{pending: 7, stuck: 5, dead: 1}, recorded()[0].value)
 
-	r.config.Metrics.SinkUp.Set(0)
-	r.recordBacklog(own, batches)
+	r.set(func(s *engine.State) { s.SinkUp = false })
+	r.recordBacklog(batches)
 	assert.Len(t, recorded(), 2)
 	assert.Zero(t, r.pool.Stat().TotalConns())
 }
 
 func TestChartValues(t *testing.T) {
 	r := newRig(t)
-	now, m := time.Now(), r.config.Metrics
+	now, m := time.Now(), &r.state
 	sample := func(age time.Duration) {
 		r.history.counters.points = append(r.history.counters.points, point[counters]{now.Add(-age), r.readCounters()})
 	}
 	m.Latency.Observe(3000) // before the window
 	sample(10 * time.Second)
-	m.Settled.WithLabelValues("sent").Add(1500)
+	m.Settled["sent"] += 1500
 	for range 98 {
 		m.Latency.Observe(.02)
 	}

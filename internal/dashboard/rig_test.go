@@ -13,7 +13,9 @@ import (
 	"net/url"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -23,8 +25,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
-	"github.com/outboxrelay/outbox-relay/internal/metrics"
-	"github.com/outboxrelay/outbox-relay/internal/store"
+	"github.com/outboxrelay/outbox-relay/internal/engine"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
 )
 
@@ -38,7 +40,7 @@ const (
 	nastyShown = `"'><script>window.ran=1</script><img src=x onerror="window.ran=1">\x1b[31m\u202e\r`
 )
 
-// rig is a dashboard on a real outbox. The test plays the engine, by setting its metrics.
+// rig is a dashboard on a real outbox. The test plays the engine, by setting its state.
 type rig struct {
 	*Dashboard
 	t      *testing.T
@@ -52,6 +54,35 @@ type rig struct {
 	token        atomic.Pointer[string]
 	unready      atomic.Pointer[string]
 	backlogReads atomic.Int64
+
+	mu    sync.Mutex
+	state engine.State
+}
+
+func (r *rig) set(change func(*engine.State)) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	change(&r.state)
+}
+
+func (r *rig) State() (s engine.State) {
+	r.set(func(now *engine.State) {
+		s = *now
+		s.Latency.Within = slices.Clone(s.Latency.Within)
+	})
+	return s
+}
+
+func (r *rig) Ready() error {
+	if why := r.unready.Load(); why != nil {
+		return errors.New(*why)
+	}
+	return nil
+}
+
+func (r *rig) Backlog() (outboxdb.Backlog, error) {
+	r.backlogReads.Add(1)
+	return outboxdb.Backlog{Rows: map[string]int64{"pending": 7, "retrying": 2, "held": 3, "dead": 1}}, nil
 }
 
 func newRig(t *testing.T) *rig {
@@ -73,22 +104,12 @@ func newRig(t *testing.T) *rig {
 	r.exec(`INSERT INTO outbox.lanes (destination, lane) SELECT 'default', generate_series(0, 31)`)
 	r.token.Store(new(testToken))
 
-	m := metrics.New("default", func(context.Context) (store.Backlog, error) {
-		r.backlogReads.Add(1)
-		return store.Backlog{Rows: map[string]int64{"pending": 7, "retrying": 2, "held": 3, "dead": 1}}, nil
-	})
-	m.DatabaseUp.Set(1)
-	m.SinkUp.Set(1)
+	r.state = engine.NewState()
+	r.state.DatabaseUp, r.state.SinkUp = true, true
 	r.Dashboard = New(Config{
-		Destination: "default", Sink: "rabbitmq", Retains: true, Metrics: m, Admin: admin.New(r.pool),
+		Destination: "default", Sink: "rabbitmq", Retains: true, Engine: r, Admin: admin.New(r.pool),
 		Hosts: []string{"relay.example.com"}, Log: slog.New(slog.NewTextHandler(t.Output(), nil)),
 		Token: func() (string, error) { return *r.token.Load(), nil },
-		Ready: func() error {
-			if why := r.unready.Load(); why != nil {
-				return errors.New(*why)
-			}
-			return nil
-		},
 	})
 	r.readLimit = time.Minute
 	r.server = httptest.NewServer(r.Handler())

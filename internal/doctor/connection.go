@@ -10,7 +10,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/outboxrelay/outbox-relay/internal/store"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
 
 // connect chooses among several hosts as the relay does.
@@ -90,7 +90,7 @@ func (e *exam) listen(ctx context.Context) {
 	switch err := e.tryListening(ctx); {
 	case err == nil:
 		e.fine("a test notification arrived")
-	case errors.Is(err, store.ErrCannotListen) && strings.Contains(err.Error(), "max_prepared_transactions"):
+	case errors.Is(err, outboxdb.ErrCannotListen) && strings.Contains(err.Error(), "max_prepared_transactions"):
 		e.warn("Set max_prepared_transactions = 0 if nothing uses two-phase commit, or accept polling with RELAY_NOTIFY=false.", slower, err)
 	default:
 		e.warn("Set RELAY_LISTEN_DATABASE_URL to a direct address of the same database, or accept polling with RELAY_NOTIFY=false.", slower, oneLine(err))
@@ -100,12 +100,12 @@ func (e *exam) listen(ctx context.Context) {
 func (e *exam) tryListening(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
-	db, err := store.Open(e.Database, e.Destination, 1)
+	pool, err := e.Database.Pool(e.Destination, 1)
 	if err != nil {
 		return err
 	}
-	defer db.Close()
-	listener, err := db.Listen(ctx, store.Address{URL: cmp.Or(e.ListenURL, e.Database.URL)}, checkTimeout)
+	defer pool.Close()
+	listener, err := outboxdb.New(pool, outboxdb.DefaultSchema).Listen(ctx, outboxdb.Address{URL: cmp.Or(e.ListenURL, e.Database.URL)}, checkTimeout)
 	if err == nil {
 		listener.Close(ctx)
 	}

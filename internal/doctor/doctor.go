@@ -13,7 +13,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 
-	"github.com/outboxrelay/outbox-relay/internal/store"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
@@ -27,7 +27,7 @@ const (
 
 // Patient is one relay's settings. What is left out goes unchecked.
 type Patient struct {
-	Database    store.Address
+	Database    outboxdb.Address
 	ListenURL   string // empty for the same as Database
 	PollOnly    bool
 	Destination string

@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/outboxrelay/outbox-relay/internal/store"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
 	"github.com/outboxrelay/outbox-relay/sinks"
 	"github.com/outboxrelay/outbox-relay/sinks/stdout"
@@ -24,7 +24,7 @@ import (
 func TestMain(m *testing.M) { testenv.Main(m) }
 
 func patientAt(url string) Patient {
-	return Patient{Database: store.Address{URL: url}, Destination: "default", PollOnly: true}
+	return Patient{Database: outboxdb.Address{URL: url}, Destination: "default", PollOnly: true}
 }
 
 func open(t *testing.T, url string) *pgx.Conn {

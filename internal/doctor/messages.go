@@ -8,7 +8,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/outboxrelay/outbox-relay/internal/store"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
@@ -52,7 +52,7 @@ func (e *exam) messages(ctx context.Context, tx pgx.Tx) error {
 		failing        int
 		more           bool
 	)
-	rows, _ := tx.Query(ctx, sampleSQL, e.Destination, store.Lanes)
+	rows, _ := tx.Query(ctx, sampleSQL, e.Destination, outboxdb.Lanes)
 	_, err := pgx.ForEachRow(rows, []any{&route.Topic, &route.Exchange, &status, &count, &reason}, func() error {
 		if known := slices.Contains(e.routes, route); !known && len(e.routes) < maxRoutes {
 			e.routes = append(e.routes, route)

@@ -7,7 +7,7 @@ import (
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
-// maxRelease bounds how many held rows of one key a pass sets free.
+// maxRelease bounds how many held rows of one key a claim sets free.
 const maxRelease = 1000
 
 // Batch takes one claim's rows through waves of publishing. The rows of a wave
@@ -27,7 +27,7 @@ type line struct {
 	waiting  []int // not yet judged
 	finished int
 	hasHeld  bool
-	failed   bool // a row failed in this pass, and the rest stay behind it
+	failed   bool // a row failed in this batch, and the rest stay behind it
 }
 
 // NewBatch sorts the rows by seq, expires those past their time, and holds

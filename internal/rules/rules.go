@@ -41,7 +41,7 @@ type Stuck struct {
 // Status is a row's next status. The empty one leaves the row as it was.
 type Status string
 
-// The statuses that a pass can give.
+// The statuses that a claim can give.
 const (
 	Unchanged Status = ""
 	Sent      Status = "sent"
@@ -53,7 +53,7 @@ const (
 	Unconfirmed Status = "unconfirmed" // at most once only
 )
 
-// Verdict is what a pass decided for one row. The fields after Status are set
+// Verdict is what a claim decided for one row. The fields after Status are set
 // for Retrying, Dead and Unconfirmed.
 type Verdict struct {
 	Status    Status

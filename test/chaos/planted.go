@@ -34,7 +34,7 @@ var plants = []plant{
 		"func (*Sink) PipelinesKeys() bool { return true }",
 	}},
 	{"advance the floor past an open writer", audit.Reordered, &edit{
-		"relay/floor.go",
+		"internal/engine/floor.go",
 		"f.observe(s.LastSeq, s.Writers)",
 		"f.observe(s.LastSeq, nil)",
 	}},

@@ -1,0 +1,88 @@
+package engine
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
+)
+
+// lanes decides which lanes this relay claims together, and whose turn it is.
+type lanes struct {
+	busy uint32 // in one of this relay's claims
+	// slow lanes had rows left when their last claim ran out of time, as with a
+	// hot key. They are claimed apart, so that the others do not wait for them.
+	slow uint32
+	// alone lanes may have a row that someone else has locked, or that takes too
+	// long to read. Each is claimed by itself, so that only that one has to wait.
+	alone uint32
+	// retried lanes had retries in their last claim, which can fill a batch's
+	// bytes. Their next claim is for pending rows, if there are any.
+	retried uint32
+	turn    [outboxdb.Lanes]uint64 // lowest goes first
+	clock   uint64
+}
+
+// withWork returns the lanes that have something to send, as a bit set.
+func withWork(s *outboxdb.Poll) (set uint32) {
+	if s.Paused {
+		return 0
+	}
+	for i, lane := range s.Lanes {
+		if lane.Head != 0 || (lane.HasRetry && lane.RetryIn <= 0) {
+			set |= 1 << i
+		}
+	}
+	return set
+}
+
+// take marks up to most of the wanted lanes busy and returns them, the longest
+// waiting first.
+func (l *lanes) take(wanted uint32, most int) []int {
+	var free []int
+	for lane := range outboxdb.Lanes {
+		if has(wanted&^l.busy, lane) {
+			free = append(free, lane)
+		}
+	}
+	if len(free) == 0 {
+		return nil
+	}
+	slices.SortFunc(free, func(a, b int) int { return cmp.Compare(l.turn[a], l.turn[b]) })
+	first := free[0]
+	free = slices.DeleteFunc(free, func(lane int) bool {
+		return lane != first && (has(l.alone, first) || has(l.alone, lane) || has(l.slow, lane) != has(l.slow, first))
+	})
+	group := free[:min(most, len(free))]
+	for _, lane := range group {
+		l.busy |= 1 << lane
+	}
+	return group
+}
+
+// noRetries returns the lanes whose turn it is to send pending rows only.
+func (l *lanes) noRetries(s *outboxdb.Poll) (set uint32) {
+	for i, lane := range s.Lanes {
+		if lane.Head != 0 {
+			set |= l.retried & (1 << i)
+		}
+	}
+	return set
+}
+
+// giveBack ends a claim. Lanes that a full batch had no room for keep their turn.
+func (l *lanes) giveBack(group []int, r report) {
+	for _, lane := range group {
+		bit := uint32(1) << lane
+		l.busy &^= bit
+		if !has(r.crowdedOut, lane) {
+			l.clock++
+			l.turn[lane] = l.clock
+			l.slow = l.slow&^bit | r.unfinished&bit
+			l.alone = l.alone&^bit | r.lockedOut&bit
+			l.retried = l.retried&^bit | r.retried&bit
+		}
+	}
+}
+
+func has(set uint32, lane int) bool { return set&(1<<lane) != 0 }

@@ -1,0 +1,111 @@
+package outboxdb
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/url"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
+)
+
+const (
+	applicationName = "outbox-relay"
+	connectTimeout  = 5 * time.Second
+)
+
+// Address says how to reach the database.
+type Address struct {
+	URL           string
+	BeforeConnect func(context.Context, *pgx.ConnConfig) error // optional
+}
+
+// parse returns the address with the settings that every connection of a relay needs.
+func (a Address) parse() (*pgxpool.Config, error) {
+	config, err := pgxpool.ParseConfig(a.URL)
+	if err != nil {
+		// pgx quotes the address, and cannot always find the password in a malformed one.
+		return nil, errors.New("the database address is not a valid PostgreSQL URL or keyword string, or names a file that cannot be read")
+	}
+	conn := config.ConnConfig
+	conn.ConnectTimeout = cmp.Or(conn.ConnectTimeout, connectTimeout)
+	conn.ValidateConnect = pgconn.ValidateConnectTargetSessionAttrsReadWrite
+	conn.RuntimeParams["client_encoding"] = "UTF8"
+	if conn.DefaultQueryExecMode != pgx.QueryExecModeCacheStatement {
+		conn.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
+	}
+	return config, nil
+}
+
+func (a Address) beforeConnect(ctx context.Context, conn *pgx.ConnConfig) error {
+	if a.BeforeConnect == nil {
+		return nil
+	}
+	return a.BeforeConnect(ctx, conn)
+}
+
+// Validate checks the address without connecting.
+func (a Address) Validate() error {
+	_, err := a.parse()
+	return err
+}
+
+// ApplicationName is how the connections of a destination's relays begin their
+// names in pg_stat_activity. Eight hex digits follow, which tell relays apart.
+func ApplicationName(destination string) string {
+	// The server keeps 63 bytes, and its versions differ on those outside ASCII.
+	name := url.PathEscape(destination)
+	return applicationName + " " + name[:min(len(name), 40)] + " "
+}
+
+// Pool makes the pool of one relay, with at most conns connections. It does not connect.
+func (a Address) Pool(destination string, conns int) (*pgxpool.Pool, error) {
+	config, err := a.parse()
+	if err != nil {
+		return nil, err
+	}
+	config.ConnConfig.RuntimeParams["application_name"] = fmt.Sprintf("%s%08x", ApplicationName(destination), rand.Uint32())
+	config.MaxConns = int32(conns)
+	config.PingTimeout = connectTimeout / 2
+
+	var known, pooled atomic.Bool
+	config.BeforeConnect = func(ctx context.Context, conn *pgx.ConnConfig) error {
+		if err := a.beforeConnect(ctx, conn); err != nil {
+			return err
+		}
+		if !known.Load() {
+			behind, err := behindPooler(ctx, conn)
+			if err != nil {
+				return err
+			}
+			pooled.Store(behind)
+			known.Store(true)
+		}
+		if pooled.Load() {
+			conn.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
+		}
+		return nil
+	}
+	return pgxpool.NewWithConfig(context.Background(), config)
+}
+
+// behindPooler reports whether named prepared statements may be unsafe: a
+// pooler greets its clients with a process id of its own making.
+func behindPooler(ctx context.Context, config *pgx.ConnConfig) (bool, error) {
+	ctx, cancel := context.WithTimeout(ctx, config.ConnectTimeout*time.Duration(2+len(config.Fallbacks)))
+	defer cancel()
+	conn, err := pgx.ConnectConfig(ctx, config)
+	if err != nil {
+		return false, err
+	}
+	defer func() { _ = conn.Close(ctx) }()
+	var pid uint32
+	err = conn.QueryRow(ctx, `SELECT pg_backend_pid()`, pgx.QueryExecModeSimpleProtocol).Scan(&pid)
+	return pid != conn.PgConn().PID(), err
+}

@@ -1,0 +1,132 @@
+package outboxdb
+
+import (
+	"context"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/outboxrelay/outbox-relay/internal/rules"
+)
+
+func firstOfKey(status string) string {
+	return `coalesce((SELECT seq FROM outbox.messages
+		WHERE destination = $1 AND status = '` + status + `' AND lane = k.lane AND key = k.key
+		ORDER BY seq LIMIT 1), 0)`
+}
+
+var stuckSQL = `SELECT k.lane, k.key, ` + firstOfKey("retrying") + `, ` + firstOfKey("dead") + `, ` + firstOfKey("held") + `
+	FROM unnest($2::smallint[], $3::text[]) k (lane, key)`
+
+// queueStuck returns a map that is filled when the batch is sent.
+func (q *Queue) queueStuck(b *pgx.Batch, keys []rules.Key) map[rules.Key]rules.Stuck {
+	var (
+		lanes []int
+		names []string
+		key   rules.Key
+		stuck rules.Stuck
+	)
+	for _, k := range keys {
+		lanes, names = append(lanes, k.Lane), append(names, k.Name)
+	}
+	found := make(map[rules.Key]rules.Stuck, len(keys))
+	eachRow(b.Queue(stuckSQL, q.destination, lanes, names),
+		[]any{&key.Lane, &key.Name, &stuck.Retrying, &stuck.Dead, &stuck.Held},
+		func() { found[key] = stuck })
+	return found
+}
+
+func keysOf(rows []rules.Row) []rules.Key {
+	var keys []rules.Key
+	seen := make(map[rules.Key]bool, len(rows))
+	for i := range rows {
+		if key := (rules.Key{Lane: rows[i].Lane, Name: rows[i].Key}); rows[i].HasKey && !seen[key] {
+			seen[key] = true
+			keys = append(keys, key)
+		}
+	}
+	return keys
+}
+
+const freeSQL = `
+	UPDATE outbox.messages SET status = 'pending'
+	WHERE destination = $1 AND status || '' = 'held' AND id = ANY (ARRAY(
+		SELECT first.id FROM unnest($2::smallint[], $3::text[], $4::int[]) k (lane, key, rows), LATERAL (
+			SELECT id FROM outbox.messages
+			WHERE destination = $1 AND status = 'held' AND lane = k.lane AND key = k.key
+			ORDER BY seq LIMIT k.rows) first))`
+
+const releaseSQL = `
+	WITH freed AS (` + freeSQL + ` RETURNING lane, seq)
+	UPDATE outbox.lanes l
+	SET generation = generation + 1, reopened_seq = (SELECT min(seq) FROM freed WHERE lane = l.lane)
+	WHERE destination = $1 AND lane = ANY (ARRAY(SELECT lane FROM freed))`
+
+func (q *Queue) releaseArgs(releases []rules.Release) []any {
+	var lanes, rows []int
+	var names []string
+	for _, r := range releases {
+		lanes, names, rows = append(lanes, r.Key.Lane), append(names, r.Key.Name), append(rows, r.Rows)
+	}
+	return []any{q.destination, lanes, names, rows}
+}
+
+// queueRelease needs the lanes locked.
+func (q *Queue) queueRelease(b *pgx.Batch, releases []rules.Release) {
+	if len(releases) > 0 {
+		b.Queue(releaseSQL, q.releaseArgs(releases)...)
+	}
+}
+
+// The recursion hops from key to key, so a key costs the same however many
+// rows it holds.
+const heldKeysSQL = `
+	WITH RECURSIVE held (lane, key) AS (
+		(SELECT lane, key FROM outbox.messages
+		 WHERE destination = $1 AND status = 'held' AND (lane, key) > ($2::smallint, $3::text) AND key IS NOT NULL
+		 ORDER BY lane, key LIMIT 1)
+		UNION ALL
+		SELECT next.* FROM held, LATERAL (
+			SELECT lane, key FROM outbox.messages
+			WHERE destination = $1 AND status = 'held' AND (lane, key) > (held.lane, held.key) AND key IS NOT NULL
+			ORDER BY lane, key LIMIT 1) next
+	)
+	SELECT lane, key FROM held LIMIT $4::int`
+
+// BeforeAllKeys is where HeldKeys starts.
+var BeforeAllKeys = rules.Key{Lane: -1}
+
+// HeldKeys returns, in order, the next keys that have held rows.
+func (q *Queue) HeldKeys(ctx context.Context, after rules.Key, limit int) ([]rules.Key, map[rules.Key]rules.Stuck, error) {
+	var keys []rules.Key
+	err := q.transact(ctx, func(b *pgx.Batch) {
+		var key rules.Key
+		eachRow(b.Queue(heldKeysSQL, q.destination, after.Lane, after.Name, limit),
+			[]any{&key.Lane, &key.Name}, func() { keys = append(keys, key) })
+	})
+	if err != nil || len(keys) == 0 {
+		return nil, nil, err
+	}
+	var stuck map[rules.Key]rules.Stuck
+	err = q.transact(ctx, func(b *pgx.Batch) { stuck = q.queueStuck(b, keys) })
+	return keys, stuck, err
+}
+
+const waitForLaneSQL = `SELECT FROM outbox.lanes WHERE destination = $1 AND lane = $2 FOR UPDATE`
+
+// This searches from zero, so that it also covers rows that someone made
+// pending by hand.
+const reopenSQL = `
+	UPDATE outbox.lanes SET generation = generation + 1, reopened_seq = coalesce((
+		SELECT seq FROM outbox.messages WHERE destination = $1 AND lane = $2 AND status = 'pending'
+		ORDER BY seq LIMIT 1), 0)
+	WHERE destination = $1 AND lane = $2`
+
+// Reopen waits for the lane, frees the given held rows of it, and lowers every
+// relay's floor to the lane's first pending row.
+func (q *Queue) Reopen(ctx context.Context, lane int, releases []rules.Release) error {
+	return q.transact(ctx, func(b *pgx.Batch) {
+		b.Queue(waitForLaneSQL, q.destination, lane)
+		b.Queue(freeSQL, q.releaseArgs(releases)...)
+		b.Queue(reopenSQL, q.destination, lane)
+	})
+}

@@ -1,0 +1,71 @@
+package outboxdb
+
+import (
+	"context"
+	"errors"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/outboxrelay/outbox-relay/internal/migrate"
+	"github.com/outboxrelay/outbox-relay/internal/rules"
+)
+
+// Queue is one destination's part of an outbox, as a relay works on it.
+type Queue struct {
+	*DB
+	destination string
+}
+
+// Queue returns the view of one destination.
+func (db *DB) Queue(destination string) *Queue { return &Queue{db, destination} }
+
+// Prepare checks the schema, and adds the destination's lanes and the epoch
+// token where they are missing. It writes nothing when they are there.
+func (q *Queue) Prepare(ctx context.Context) error {
+	if err := migrate.Check(ctx, q.pool, DefaultSchema); err != nil {
+		return q.failed(err)
+	}
+	return q.transact(ctx, func(b *pgx.Batch) {
+		b.Queue(`INSERT INTO outbox.epoch SELECT WHERE NOT EXISTS (SELECT FROM outbox.epoch) ON CONFLICT DO NOTHING`)
+		b.Queue(`
+			INSERT INTO outbox.lanes (destination, lane)
+			SELECT $1::text, n FROM generate_series(0, $2::int - 1) n
+			WHERE NOT EXISTS (SELECT FROM outbox.lanes WHERE destination = $1::text AND lane = n)
+			ON CONFLICT DO NOTHING`, q.destination, Lanes)
+	})
+}
+
+// Spend marks rows unconfirmed before their only publish, all of them or none.
+// It commits by itself, while their claim stays open.
+func (q *Queue) Spend(ctx context.Context, rows []*rules.Row) error {
+	var ids []string
+	var lastSeq, marked int64
+	for _, row := range rows {
+		ids, lastSeq = append(ids, row.ID), max(lastSeq, row.Seq)
+	}
+	tx, err := q.open(ctx, readCommitted, timeLeft(ctx), func(b *pgx.Batch) {
+		b.Queue(`SET LOCAL lock_timeout = '1s'`)
+		b.Queue(spendSQL, q.destination, ids, lastSeq).Exec(func(tag pgconn.CommandTag) error {
+			marked = tag.RowsAffected()
+			return nil
+		})
+	})
+	if err != nil {
+		return err
+	}
+	defer tx.End(ctx)
+	if marked != int64(len(rows)) {
+		return errors.New("someone else has changed a claimed row")
+	}
+	return tx.commit(ctx, &pgx.Batch{})
+}
+
+var endOverdueSQL = statement("end_overdue")
+
+// EndOverdue ends the claims and doorbells of this role's frozen relays, where
+// the server's own timeouts could not, and returns how many.
+func (db *DB) EndOverdue(ctx context.Context) (ended int, err error) {
+	err = db.transact(ctx, func(b *pgx.Batch) { oneRow(b.Queue(endOverdueSQL), &ended) })
+	return ended, err
+}

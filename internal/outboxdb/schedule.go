@@ -1,0 +1,66 @@
+package outboxdb
+
+import (
+	"context"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgtype"
+)
+
+// A row whose deliver_at someone has cleared is due.
+const undatedSQL = `SELECT id FROM outbox.messages
+	WHERE destination = $1 AND status = 'scheduled' AND deliver_at IS NULL ORDER BY deliver_at, seq`
+
+const nextDueSQL = `
+	SELECT least(greatest(now(), coalesce(
+		(SELECT now() FROM (` + undatedSQL + ` LIMIT 1) undated),
+		(SELECT deliver_at FROM outbox.messages WHERE destination = $1 AND status = 'scheduled' ORDER BY deliver_at LIMIT 1),
+		'infinity')), now() + interval '1 day') - now()`
+
+// NextDue is the time until the first scheduled row is due, a day at most.
+func (q *Queue) NextDue(ctx context.Context) (wait time.Duration, err error) {
+	err = q.transact(ctx, func(b *pgx.Batch) { oneRow(b.Queue(nextDueSQL, q.destination), &wait) })
+	return wait, err
+}
+
+// takeTurn queues a lock that lets one relay at a time run a background job for the
+// destination. The setting relay.turn says whether this one has it.
+func (q *Queue) takeTurn(b *pgx.Batch, job int) {
+	b.Queue(`SELECT set_config('relay.turn', pg_try_advisory_xact_lock($1::int + $2::int, hashtext($3::text))::text, true)`,
+		lockSpace, job, q.destination)
+}
+
+const myTurn = `current_setting('relay.turn')::boolean`
+
+const dueSQL = `
+	SELECT id FROM (
+		(` + undatedSQL + ` LIMIT $2::int)
+		UNION ALL
+		(SELECT id FROM outbox.messages
+		 WHERE destination = $1 AND status = 'scheduled' AND deliver_at <= statement_timestamp()
+		 ORDER BY deliver_at, seq LIMIT $2::int)
+	) due WHERE ` + myTurn + ` LIMIT $2::int`
+
+const promoteSQL = `
+	UPDATE outbox.messages SET status = 'pending', seq = DEFAULT
+	WHERE destination = $1 AND id = $2 AND status || '' = 'scheduled' AND (deliver_at > statement_timestamp()) IS NOT TRUE`
+
+// Promote makes up to limit due rows pending, each under a new seq, and
+// returns how many. It takes a statement a row, because one statement for all
+// would number them in the order of its plan.
+func (q *Queue) Promote(ctx context.Context, limit int) (int, error) {
+	promote := &pgx.Batch{}
+	tx, err := q.open(ctx, readCommitted, timeLeft(ctx), func(b *pgx.Batch) {
+		q.takeTurn(b, lockSchedule)
+		var id pgtype.UUID
+		eachRow(b.Queue(dueSQL, q.destination, limit), []any{&id},
+			func() { promote.Queue(promoteSQL, q.destination, id) })
+	})
+	if err != nil {
+		return 0, err
+	}
+	defer tx.End(ctx)
+	n := promote.Len()
+	return n, tx.commit(ctx, promote)
+}
