@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [browser, debezium, examples, faults]
+  build-tags: [browser, compat, debezium, examples, faults]
 
 linters:
   default: standard

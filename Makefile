@@ -4,11 +4,11 @@ GOLANGCI_LINT ?= golangci-lint
 DURATION ?= 2m
 
 # These need libraries that the product's own go.mod stays free of.
-side_modules := bench test/cloudevents
+side_modules := bench test/cloudevents test/compat
 # Results depend on servers that Go's test cache cannot see, hence -count=1.
 go_test := go test -count=1 -timeout=20m $(TESTFLAGS)
 
-.PHONY: help build install servers demo dev test test-faults test-browser test-examples test-interop \
+.PHONY: help build install servers demo dev test test-faults test-compat test-browser test-examples test-interop \
 	chaos bench docs lint lint-examples tidy
 
 help: ## List these targets
@@ -35,6 +35,9 @@ test: servers ## Run the tests on real servers, with the race detector
 test-faults: servers ## Run the slow fault tests, and more seeds of the simulation
 	$(go_test) -tags faults ./test/faults ./test/consumers ./test/sinks ./sinks/sqs
 	$(go_test) ./internal/engine -run TestSimulation -schedules 3000
+
+test-compat: servers ## Compare with the last release, and upgrade from it
+	cd test/compat && $(go_test) -tags compat .
 
 test-browser: servers ## Test the dashboard in headless Chromium
 	$(go_test) -tags browser -run Browser ./internal/dashboard
