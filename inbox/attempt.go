@@ -9,6 +9,8 @@ import (
 	"runtime/debug"
 	"time"
 
+	"go.opentelemetry.io/otel/codes"
+
 	"github.com/outboxrelay/outbox-relay/inbox/internal/retry"
 	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
 	"github.com/outboxrelay/outbox-relay/sinks"
@@ -84,15 +86,14 @@ func (in *Inbox) attempt(ctx context.Context, d *delivery) (*retry.Refusal, erro
 		}
 	}
 
-	if err := in.finish(ctx, tx, d, state == "new"); err != nil {
-		if state != "new" {
-			return nil, err
-		}
+	switch err := in.finish(ctx, tx, d, state == "new"); {
+	case err != nil && state == "new":
 		return in.blame(ctx, d, err)
-	}
-	if state == "new" {
+	case err != nil:
+		return nil, err
+	case state == "new":
 		in.metrics.Processed.Inc()
-	} else {
+	default:
 		in.metrics.Duplicates.Inc()
 	}
 	return nil, nil
@@ -101,13 +102,14 @@ func (in *Inbox) attempt(ctx context.Context, d *delivery) (*retry.Refusal, erro
 // finish runs the handler if run is set, and commits. An error or a panic rolls back.
 func (in *Inbox) finish(ctx context.Context, tx inboxdb.Tx, d *delivery, run bool) (err error) {
 	ctx, span := startSpan(ctx, in.config.Consumer, &d.Message, !run)
-	defer endSpan(span, &err)
+	defer span.End()
 	defer func() {
 		if cause := recover(); cause != nil {
 			err = fmt.Errorf("panic: %v\n%s", cause, debug.Stack())
 		}
 		if err != nil {
 			_ = tx.Rollback(ctx)
+			span.SetStatus(codes.Error, errorText(err))
 		}
 	}()
 	if run {

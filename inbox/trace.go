@@ -6,7 +6,6 @@ import (
 
 	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/attribute"
-	"go.opentelemetry.io/otel/codes"
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
 )
@@ -30,13 +29,6 @@ func startSpan(ctx context.Context, consumer string, m *Message, duplicate bool)
 			attribute.Bool("outbox.duplicate", duplicate))
 	}
 	return ctx, span
-}
-
-func endSpan(span trace.Span, err *error) {
-	if *err != nil && span.IsRecording() {
-		span.SetStatus(codes.Error, errorText(*err))
-	}
-	span.End()
 }
 
 // anyCase finds a header that was copied from HTTP as "Traceparent" too.

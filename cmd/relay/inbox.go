@@ -1,7 +1,6 @@
 package main
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -32,17 +31,20 @@ func inboxCommand() *cobra.Command {
 	return cmd
 }
 
-func withInbox(cmd *cobra.Command, use func(context.Context, inboxdb.Store) error) error {
+// reportInbox makes one call on the inbox, and shows its result as text or as JSON.
+func reportInbox[T any](cmd *cobra.Command, call func(inboxdb.Store) (T, error), show func(io.Writer, T) error) error {
 	pool, err := connectDatabase(cmd.Context(), "inbox")
 	if err != nil {
 		return err
 	}
 	defer pool.Close()
-	err = use(cmd.Context(), inboxdb.New(pool, inboxdb.DefaultSchema))
+	result, err := call(inboxdb.New(pool, inboxdb.DefaultSchema))
 	if errors.Is(err, inboxdb.ErrNotFound) {
 		return exitWith(exitNotFound, fmt.Errorf("%w; see `relay inbox list`", err))
+	} else if err != nil {
+		return err
 	}
-	return err
+	return report(cmd, result, func(w io.Writer) error { return show(w, result) })
 }
 
 // parkedIDs takes ids apart at spaces and commas, as they come when pasted.
@@ -94,24 +96,19 @@ func inboxRetryCommand() *cobra.Command {
 					return fmt.Errorf("%w, or give --reason", err)
 				}
 			}
-			return withInbox(cmd, func(ctx context.Context, store inboxdb.Store) error {
-				result, err := store.Retry(ctx, filter)
-				if err != nil {
-					return err
-				}
-				return report(cmd, result, func(w io.Writer) error {
-					text := "Made " + term.Plural(result.Retried, "message") + " due, for a running consumer to pick up.\n"
-					if result.Behind > 0 {
-						text += fmt.Sprintf("%d of them must first wait for an earlier parked message of the same key; see `relay inbox list`.\n", result.Behind)
-					}
-					_, err := io.WriteString(w, text)
-					return err
-				})
-			})
+			return reportInbox(cmd, func(s inboxdb.Store) (inboxdb.Retried, error) { return s.Retry(cmd.Context(), filter) }, printRetried)
 		},
 	}
 	addParkedFilter(cmd, &filter)
 	return cmd
+}
+
+func printRetried(w io.Writer, r inboxdb.Retried) error {
+	_, err := fmt.Fprintf(w, "Made %s due, for a running consumer to pick up.\n", term.Plural(r.Retried, "message"))
+	if err == nil && r.Behind > 0 {
+		_, err = fmt.Fprintf(w, "%d of them must first wait for an earlier parked message of the same key; see `relay inbox list`.\n", r.Behind)
+	}
+	return err
 }
 
 func inboxDiscardCommand() *cobra.Command {
@@ -126,26 +123,22 @@ func inboxDiscardCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return withInbox(cmd, func(ctx context.Context, store inboxdb.Store) error {
-				discarded, err := store.Discard(ctx, ids)
-				if err != nil {
-					return err
-				}
-				return report(cmd, map[string]any{"discarded": discarded}, func(w io.Writer) error {
-					for _, d := range discarded {
-						copies := "A later copy is treated as a new arrival."
-						if d.CopiesDone {
-							copies = "Later copies count as done."
-						}
-						if _, err := fmt.Fprintf(w, "Discarded %d (%s). %s\n", d.ID, d.Reason, copies); err != nil {
-							return err
-						}
-					}
-					return nil
-				})
-			})
+			return reportInbox(cmd, func(s inboxdb.Store) (inboxdb.Discarded, error) { return s.Discard(cmd.Context(), ids) }, printDiscarded)
 		},
 	}
+}
+
+func printDiscarded(w io.Writer, discarded inboxdb.Discarded) error {
+	for _, d := range discarded.Messages {
+		copies := "A later copy is treated as a new arrival."
+		if d.CopiesDone {
+			copies = "Later copies count as done."
+		}
+		if _, err := fmt.Fprintf(w, "Discarded %d (%s). %s\n", d.ID, d.Reason, copies); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func inboxExpireCommand() *cobra.Command {
@@ -155,17 +148,18 @@ func inboxExpireCommand() *cobra.Command {
 		Long:  "Delete the claims that are older than inbox.settings.retention, in small batches.\nGo consumers do this by themselves. For others, run it daily.",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return withInbox(cmd, func(ctx context.Context, store inboxdb.Store) error {
-				result, err := store.Expire(ctx)
+			return reportInbox(cmd, func(s inboxdb.Store) (inboxdb.Expired, error) {
+				expired, err := s.Expire(cmd.Context())
 				if err != nil {
-					return fmt.Errorf("after deleting %s: %w", term.Plural(result.Deleted, "claim"), err)
+					err = fmt.Errorf("after deleting %s: %w", term.Plural(expired.Deleted, "claim"), err)
 				}
-				return report(cmd, result, func(w io.Writer) error {
-					_, err := fmt.Fprintf(w, "Deleted %s older than %s.\n",
-						term.Plural(result.Deleted, "claim"), term.Duration(time.Duration(result.RetentionSeconds)*time.Second))
-					return err
-				})
-			})
+				return expired, err
+			}, printExpired)
 		},
 	}
+}
+
+func printExpired(w io.Writer, e inboxdb.Expired) error {
+	_, err := fmt.Fprintf(w, "Deleted %s older than %s.\n", term.Plural(e.Deleted, "claim"), term.Duration(time.Duration(e.RetentionSeconds)*time.Second))
+	return err
 }

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -29,13 +28,7 @@ func inboxListCommand() *cobra.Command {
 			if limit < 1 || limit > mostParkedListed {
 				return fmt.Errorf("--limit is %d: expected 1 to %d, and --after for the next page", limit, mostParkedListed)
 			}
-			return withInbox(cmd, func(ctx context.Context, store inboxdb.Store) error {
-				page, err := store.List(ctx, filter, after, limit)
-				if err != nil {
-					return err
-				}
-				return report(cmd, page, func(w io.Writer) error { return printParkedPage(w, page) })
-			})
+			return reportInbox(cmd, func(s inboxdb.Store) (inboxdb.Page, error) { return s.List(cmd.Context(), filter, after, limit) }, printParkedPage)
 		},
 	}
 	addParkedFilter(cmd, &filter)
@@ -84,13 +77,7 @@ func inboxShowCommand() *cobra.Command {
 			} else if len(ids) > 1 {
 				return errors.New("show takes one id")
 			}
-			return withInbox(cmd, func(ctx context.Context, store inboxdb.Store) error {
-				m, err := store.Get(ctx, ids[0])
-				if err != nil {
-					return err
-				}
-				return report(cmd, m, func(w io.Writer) error { return printParked(w, m) })
-			})
+			return reportInbox(cmd, func(s inboxdb.Store) (inboxdb.Message, error) { return s.Get(cmd.Context(), ids[0]) }, printParked)
 		},
 	}
 }

@@ -37,7 +37,8 @@ type partition struct {
 	id     partitionID
 	group  *lanes.Group
 	cancel context.CancelFunc
-	// seenBelow is the log's end at the first fetch. No earlier owner saw more.
+	// seenBelow is the log's end at the first fetch. Only a record below it can
+	// have been started by an earlier owner of the partition.
 	seenBelow int64
 
 	mu       sync.Mutex

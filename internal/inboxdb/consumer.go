@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	_ "embed"
+	"errors"
 	"strconv"
 	"time"
 
@@ -36,10 +37,10 @@ func OnSQL(db *sql.DB, isolation sql.IsolationLevel, schema, name string) Consum
 func (c Consumer) run(ctx context.Context, statement string, args []any, dest ...any) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), statementTimeout)
 	defer cancel()
-	if len(dest) == 0 {
-		return c.db.exec(ctx, inSchema(c.schema, statement), args...)
+	if err := c.db.QueryRow(ctx, inSchema(c.schema, statement), args...).Scan(dest...); dest != nil || !errors.Is(err, sql.ErrNoRows) {
+		return err
 	}
-	return c.db.QueryRow(ctx, inSchema(c.schema, statement), args...).Scan(dest...)
+	return nil
 }
 
 // CheckSchema is migrate.Check for this inbox.
@@ -50,7 +51,7 @@ func (c Consumer) CheckSchema(ctx context.Context) error {
 }
 
 // Ping fails if the database does not answer.
-func (c Consumer) Ping(ctx context.Context) error { return c.run(ctx, `SELECT 1`, nil) }
+func (c Consumer) Ping(ctx context.Context) error { return c.run(ctx, `SELECT 1`, nil, new(int)) }
 
 //go:embed sql/claim.sql
 var claimSQL string
@@ -95,9 +96,9 @@ type Row struct {
 // Park stores a message, once however often it comes.
 func (c Consumer) Park(ctx context.Context, r Row, reason, cause string) error {
 	return c.run(ctx, `
-		SELECT inbox.park($1::text, $2::text, $3::text, nullif($4::text, ''), $5::bytea, nullif($6::bytea, ''),
+		SELECT 1 FROM inbox.park($1::text, $2::text, $3::text, nullif($4::text, ''), $5::bytea, nullif($6::bytea, ''),
 			nullif($7::text, ''), $8::text::jsonb, nullif($9::text, ''), nullif($10::text, ''), $11::int)`,
-		[]any{c.name, reason, cause, r.MessageID, r.Body, r.Key, r.Topic, r.Headers, r.Type, r.ContentType, r.Attempts})
+		[]any{c.name, reason, cause, r.MessageID, r.Body, r.Key, r.Topic, r.Headers, r.Type, r.ContentType, r.Attempts}, new(int))
 }
 
 // Lease takes the next parked message that may run and whose id is above after,

@@ -7,12 +7,13 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/outboxrelay/outbox-relay/internal/migrate"
 )
 
 // driver hides whether the application uses pgx or database/sql.
 type driver interface {
-	QueryRow(ctx context.Context, sql string, args ...any) pgx.Row
-	exec(ctx context.Context, sql string, args ...any) error
+	migrate.Querier
 	// begin starts a transaction and scans its first statement into dest.
 	// After an error nothing is left open.
 	begin(ctx context.Context, dest any, sql string, args ...any) (Tx, error)
@@ -20,7 +21,7 @@ type driver interface {
 
 // Tx is a handler's transaction: a pgx.Tx from OnPgx, and a SQLTx from OnSQL.
 type Tx interface {
-	QueryRow(ctx context.Context, sql string, args ...any) pgx.Row
+	migrate.Querier
 	Commit(ctx context.Context) error
 	Rollback(ctx context.Context) error
 }
@@ -28,11 +29,6 @@ type Tx interface {
 type pgxDriver struct {
 	*pgxpool.Pool
 	isolation pgx.TxIsoLevel
-}
-
-func (d pgxDriver) exec(ctx context.Context, sql string, args ...any) error {
-	_, err := d.Exec(ctx, sql, args...)
-	return err
 }
 
 // begin sends the statement along with BEGIN, so the claim costs no round trip.
@@ -58,11 +54,6 @@ type sqlDriver struct {
 
 func (d sqlDriver) QueryRow(ctx context.Context, query string, args ...any) pgx.Row {
 	return d.db.QueryRowContext(ctx, query, args...)
-}
-
-func (d sqlDriver) exec(ctx context.Context, query string, args ...any) error {
-	_, err := d.db.ExecContext(ctx, query, args...)
-	return err
 }
 
 func (d sqlDriver) begin(ctx context.Context, dest any, query string, args ...any) (Tx, error) {

@@ -49,8 +49,12 @@ func (s Store) Retry(ctx context.Context, f Filter) (r Retried, err error) {
 	return r, err
 }
 
-// Discarded is a message that Discard deleted.
+// Discarded lists the messages that Discard deleted.
 type Discarded struct {
+	Messages []discard `json:"discarded"`
+}
+
+type discard struct {
 	ID         int64  `json:"id"`
 	Reason     string `json:"reason"`
 	CopiesDone bool   `json:"later_copies_done"`
@@ -62,7 +66,7 @@ type Discarded struct {
 const ownsItsID = `coalesce(claim_id = message_id AND reason <> 'corrupt', false)`
 
 // Discard deletes the messages, all or none, and claims the ids that they own.
-func (s Store) Discard(ctx context.Context, ids []int64) (discarded []Discarded, err error) {
+func (s Store) Discard(ctx context.Context, ids []int64) (discarded Discarded, err error) {
 	err = s.transact(ctx, func(ctx context.Context, tx pgx.Tx) error {
 		// Claim first and delete second, as a consumer does, so that the two cannot deadlock.
 		// With the digest in the claim, another body under this id is parked as a conflict.
@@ -76,11 +80,11 @@ func (s Store) Discard(ctx context.Context, ids []int64) (discarded []Discarded,
 		rows, _ := tx.Query(ctx, inSchema(s.schema, `
 			WITH gone AS (DELETE FROM inbox.parked WHERE id = ANY ($1) RETURNING id, reason, `+ownsItsID+`)
 			SELECT * FROM gone ORDER BY id`), ids)
-		if discarded, err = pgx.CollectRows(rows, pgx.RowToStructByPos[Discarded]); err != nil {
+		if discarded.Messages, err = pgx.CollectRows(rows, pgx.RowToStructByPos[discard]); err != nil {
 			return err
 		}
 		var found []int64
-		for _, d := range discarded {
+		for _, d := range discarded.Messages {
 			found = append(found, d.ID)
 		}
 		return requireAll(ids, found)
