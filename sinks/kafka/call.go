@@ -5,11 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strconv"
 	"sync"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
@@ -102,7 +104,7 @@ func (c *call) round(ctx context.Context) error {
 		return nil
 	}
 	if !firstFailure && !othersWait {
-		if err := pause(ctx); err != nil {
+		if err := wait.For(ctx, retryPause); err != nil {
 			return err
 		}
 	}
@@ -168,7 +170,7 @@ func (c *call) confirm(q *queue) {
 	for _, i := range q.pending[:count] {
 		c.results[i].Outcome = sinks.Confirmed
 	}
-	c.producer.advance(q.id, count)
+	c.producer.advance(q.id, q.batch)
 	q.batch, q.pending = nil, q.pending[count:]
 	q.maxCount = min(2*q.maxCount, len(c.messages))
 	if q.probing {
@@ -216,8 +218,8 @@ func (c *call) findCulprits(q *queue, b *batch, outcome sinks.Outcome) {
 	c.dropFailedKeys(q)
 }
 
-// retryOrPushBack readies the failing queues for another round, or pushes them
-// back once they have had their time and the cluster has proved to be there.
+// retryOrPushBack readies the failing queues for another round. One that has failed
+// for c.patience is pushed back, unless the whole cluster turns out to be down.
 func (c *call) retryOrPushBack(ctx context.Context, failing []*queue) error {
 	if err := ctx.Err(); err != nil {
 		return err
@@ -227,7 +229,8 @@ func (c *call) retryOrPushBack(ctx context.Context, failing []*queue) error {
 	}
 	checkLogin := sync.OnceValue(func() error { return c.sink.checkLogin(ctx) })
 	for _, q := range failing {
-		// A probe gets a second try, in case its leader or connection was stale.
+		// A partition that was pushed back lately gets just two tries: the first may
+		// have gone to a former leader, or over a dead connection.
 		probeFailed := q.probing && q.failures > 1
 		if !probeFailed && time.Since(q.failingSince) < c.patience {
 			continue
@@ -244,16 +247,16 @@ func (c *call) retryOrPushBack(ctx context.Context, failing []*queue) error {
 	return nil
 }
 
+// sizeLimit returns the topic's max.message.bytes, or 0 if the cluster does not
+// tell: that takes a permission which a producer need not have.
 func (c *call) sizeLimit(ctx context.Context, name string) int {
-	limit, asked := c.sizeLimits[name]
-	if !asked {
-		limit = fetchSizeLimit(ctx, c.producer.client, name)
-		if c.sizeLimits == nil {
-			c.sizeLimits = map[string]int{}
-		}
-		c.sizeLimits[name] = limit
+	const setting = "max.message.bytes"
+	if _, asked := c.sizeLimits[name]; !asked {
+		ctx, cancel := context.WithTimeout(ctx, patience)
+		defer cancel()
+		c.sizeLimits[name], _ = strconv.Atoi(fetchSettings(ctx, c.producer.client, []string{name}, setting)[name][setting])
 	}
-	return limit
+	return c.sizeLimits[name]
 }
 
 func (c *call) failAll(q *queue, outcome sinks.Outcome, err error) {
@@ -264,7 +267,8 @@ func (c *call) failAll(q *queue, outcome sinks.Outcome, err error) {
 	q.pending = nil
 }
 
-// discardBatch is the only way to let go of an unconfirmed batch: see producer.
+// discardBatch is the only way to let go of an unconfirmed batch. If that may have
+// been written, its sequence numbers must not be used for other records.
 func (c *call) discardBatch(q *queue) {
 	if q.batch != nil && q.batch.unsure {
 		c.producer.spent = true

@@ -5,9 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"regexp"
-	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -25,7 +23,7 @@ const (
 
 	topicFreshFor   = 30 * time.Second
 	problemFreshFor = time.Second
-	// remembered is how long a stale entry still tells that a problem is not new.
+	// remembered is how long a stale entry is kept, to tell a lasting problem from a new one.
 	remembered = 10 * time.Minute
 	// maxRemembered bounds a cache, since each row may name another topic.
 	maxRemembered = 4096
@@ -84,15 +82,7 @@ func checkTopicName(name string) error {
 // fetchTopics asks the cluster about the named topics, and stores its answers
 // in the sink's cache and in found.
 func (s *Sink) fetchTopics(ctx context.Context, client *kgo.Client, names []string, found map[string]*topic) error {
-	resp, err := ask(ctx, client, func(ctx context.Context) (*kmsg.MetadataResponse, error) {
-		req := kmsg.NewPtrMetadataRequest()
-		req.AllowAutoTopicCreation = s.createTopics
-		req.Topics = []kmsg.MetadataRequestTopic{} // nil would ask for every topic
-		for _, name := range names {
-			req.Topics = append(req.Topics, kmsg.MetadataRequestTopic{Topic: &name})
-		}
-		return req.RequestWith(ctx, client)
-	})
+	resp, err := fetchMetadata(ctx, client, names, func(req *kmsg.MetadataRequest) { req.AllowAutoTopicCreation = s.createTopics })
 	if err != nil {
 		return err
 	}
@@ -115,29 +105,46 @@ func (s *Sink) fetchTopics(ctx context.Context, client *kgo.Client, names []stri
 	return nil
 }
 
-// fetchSizeLimit returns the topic's max.message.bytes, or 0 if the cluster
-// does not tell: that takes a permission which a producer need not have.
-func fetchSizeLimit(ctx context.Context, client *kgo.Client, name string) int {
-	const setting = "max.message.bytes"
-	ctx, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
-	resp, err := ask(ctx, client, func(ctx context.Context) (*kmsg.DescribeConfigsResponse, error) {
-		req := kmsg.NewPtrDescribeConfigsRequest()
-		req.Resources = []kmsg.DescribeConfigsRequestResource{
-			{ResourceType: kmsg.ConfigResourceTypeTopic, ResourceName: name, ConfigNames: []string{setting}},
+func fetchMetadata(ctx context.Context, client *kgo.Client, topics []string, adjust func(*kmsg.MetadataRequest)) (*kmsg.MetadataResponse, error) {
+	return ask(ctx, client, func(ctx context.Context) (*kmsg.MetadataResponse, error) {
+		req := kmsg.NewPtrMetadataRequest()
+		adjust(req)
+		req.Topics = []kmsg.MetadataRequestTopic{} // nil would ask for every topic
+		for _, name := range topics {
+			req.Topics = append(req.Topics, kmsg.MetadataRequestTopic{Topic: &name})
 		}
 		return req.RequestWith(ctx, client)
 	})
-	if err != nil || len(resp.Resources) == 0 {
-		return 0
+}
+
+// fetchSettings returns the named settings by topic, less those that the cluster does not tell.
+func fetchSettings(ctx context.Context, client *kgo.Client, topics []string, names ...string) map[string]map[string]string {
+	if len(topics) == 0 {
+		return nil
 	}
-	for _, config := range resp.Resources[0].Configs {
-		if config.Name == setting && config.Value != nil {
-			limit, _ := strconv.Atoi(*config.Value)
-			return limit
+	resp, err := ask(ctx, client, func(ctx context.Context) (*kmsg.DescribeConfigsResponse, error) {
+		req := kmsg.NewPtrDescribeConfigsRequest()
+		for _, topic := range topics {
+			req.Resources = append(req.Resources, kmsg.DescribeConfigsRequestResource{
+				ResourceType: kmsg.ConfigResourceTypeTopic, ResourceName: topic, ConfigNames: names,
+			})
 		}
+		return req.RequestWith(ctx, client)
+	})
+	if err != nil {
+		return nil
 	}
-	return 0
+	settings := map[string]map[string]string{}
+	for _, resource := range resp.Resources {
+		values := map[string]string{}
+		for _, config := range resource.Configs {
+			if config.Value != nil {
+				values[config.Name] = *config.Value
+			}
+		}
+		settings[resource.ResourceName] = values
+	}
+	return settings
 }
 
 // ask returns the first answer to a request that any broker can serve. The
@@ -180,11 +187,10 @@ func ask[T any](ctx context.Context, client *kgo.Client, request func(context.Co
 	return nil, fmt.Errorf("cannot connect to Kafka: %w", firstErr)
 }
 
-// expiring is a concurrent map whose entries go stale, and later go away.
+// expiring is a concurrent map whose entries go stale, and later count as unknown.
 type expiring[K comparable, V any] struct {
 	mu      sync.Mutex
 	entries map[K]expiringEntry[V]
-	swept   time.Time
 }
 
 type expiringEntry[V any] struct {
@@ -196,8 +202,10 @@ type expiringEntry[V any] struct {
 func (e *expiring[K, V]) get(key K) (value V, fresh bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	entry, ok := e.entries[key]
-	return entry.value, ok && time.Now().Before(entry.staleAt)
+	if entry, ok := e.entries[key]; ok && time.Since(entry.staleAt) < remembered {
+		return entry.value, time.Now().Before(entry.staleAt)
+	}
+	return value, false
 }
 
 func (e *expiring[K, V]) put(key K, value V, freshFor time.Duration) {
@@ -207,12 +215,7 @@ func (e *expiring[K, V]) put(key K, value V, freshFor time.Duration) {
 	if _, known := e.entries[key]; e.entries == nil || !known && len(e.entries) >= maxRemembered {
 		e.entries = map[K]expiringEntry[V]{}
 	}
-	now := time.Now()
-	if now.Sub(e.swept) > time.Minute {
-		e.swept = now
-		maps.DeleteFunc(e.entries, func(_ K, old expiringEntry[V]) bool { return now.Sub(old.staleAt) > remembered })
-	}
-	e.entries[key] = expiringEntry[V]{value, now.Add(freshFor)}
+	e.entries[key] = expiringEntry[V]{value, time.Now().Add(freshFor)}
 }
 
 func (e *expiring[K, V]) delete(key K) {

@@ -37,20 +37,15 @@ func (s *Sink) Inspect(ctx context.Context, routes []sinks.Route) []sinks.Findin
 		}
 	}
 	slices.Sort(names)
+	names = slices.Compact(names)
 
 	client, err := kgo.NewClient(s.options...)
 	if err != nil {
 		return []sinks.Finding{loginFailure(err)}
 	}
 	defer client.Close()
-	meta, err := ask(ctx, client, func(ctx context.Context) (*kmsg.MetadataResponse, error) {
-		req := kmsg.NewPtrMetadataRequest()
+	meta, err := fetchMetadata(ctx, client, names, func(req *kmsg.MetadataRequest) {
 		req.AllowAutoTopicCreation, req.IncludeTopicAuthorizedOperations = false, true
-		req.Topics = []kmsg.MetadataRequestTopic{} // nil would ask for every topic
-		for _, name := range slices.Compact(slices.Clone(names)) {
-			req.Topics = append(req.Topics, kmsg.MetadataRequestTopic{Topic: &name})
-		}
-		return req.RequestWith(ctx, client)
 	})
 	if err != nil {
 		return []sinks.Finding{loginFailure(err)}
@@ -59,7 +54,7 @@ func (s *Sink) Inspect(ctx context.Context, routes []sinks.Route) []sinks.Findin
 	findings := append(inspectBrokers(ctx, client, meta.Brokers), illegal...)
 	topics := slices.DeleteFunc(meta.Topics, func(t kmsg.MetadataResponseTopic) bool { return t.Topic == nil })
 	slices.SortFunc(topics, func(a, b kmsg.MetadataResponseTopic) int { return cmp.Compare(*a.Topic, *b.Topic) })
-	settings := fetchSettings(ctx, client, topics)
+	settings := fetchSettings(ctx, client, names, settingMinInSync, settingUnclean)
 	for _, t := range topics {
 		access := s.inspectAccess(t)
 		findings = append(findings, access)
@@ -118,36 +113,6 @@ func (s *Sink) inspectAccess(t kmsg.MetadataResponseTopic) sinks.Finding {
 		return failure("topic", "Look at it with `kafka-topics.sh --describe`.", "topic %q: %v", name, err)
 	}
 	return fine("topic", "topic %q exists and may be written", name)
-}
-
-// fetchSettings leaves out the topics whose settings the cluster does not tell.
-func fetchSettings(ctx context.Context, client *kgo.Client, topics []kmsg.MetadataResponseTopic) map[string]map[string]string {
-	if len(topics) == 0 {
-		return nil
-	}
-	resp, err := ask(ctx, client, func(ctx context.Context) (*kmsg.DescribeConfigsResponse, error) {
-		req := kmsg.NewPtrDescribeConfigsRequest()
-		for _, t := range topics {
-			req.Resources = append(req.Resources, kmsg.DescribeConfigsRequestResource{
-				ResourceType: kmsg.ConfigResourceTypeTopic, ResourceName: *t.Topic, ConfigNames: []string{settingMinInSync, settingUnclean},
-			})
-		}
-		return req.RequestWith(ctx, client)
-	})
-	if err != nil {
-		return nil
-	}
-	settings := map[string]map[string]string{}
-	for _, resource := range resp.Resources {
-		values := map[string]string{}
-		for _, config := range resource.Configs {
-			if config.Value != nil {
-				values[config.Name] = *config.Value
-			}
-		}
-		settings[resource.ResourceName] = values
-	}
-	return settings
 }
 
 // inspectReplicas judges a topic by its weakest partition.

@@ -22,6 +22,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/outboxrelay/outbox-relay/sinks"
+	"github.com/outboxrelay/outbox-relay/sinks/internal/pool"
 )
 
 const (
@@ -47,12 +48,10 @@ type Sink struct {
 	closed context.Context
 	close  context.CancelFunc
 
-	producers []*producer
-	turns     chan struct{} // one for each call under way
-	idleMu    sync.Mutex
-	idle      []*producer // the last was used last, so few ever connect
-	topics    expiring[string, *topic]
-	stalls    expiring[partitionID, error]
+	turns  chan struct{} // one for each call under way
+	idle   pool.Pool[*producer]
+	topics expiring[string, *topic]
+	stalls expiring[partitionID, error]
 
 	answered atomic.Pointer[time.Time] // when the cluster last answered; nil once it is lost
 	watchMu  sync.Mutex
@@ -77,16 +76,12 @@ func New(cfg Config) (*Sink, error) {
 		log:          cmp.Or(cfg.Logger, slog.Default()),
 		turns:        make(chan struct{}, concurrentCalls),
 	}
-	s.closed, s.close = context.WithCancel(context.Background())
-	for range concurrentCalls {
-		client, err := kgo.NewClient(options...)
-		if err != nil {
-			return nil, errors.Join(fmt.Errorf("kafka: %w", err), s.Close())
-		}
-		p := newProducer(client)
-		s.producers = append(s.producers, p)
-		s.idle = append(s.idle, p)
+	first, err := s.newProducer(context.Background()) // the client checks the options
+	if err != nil {
+		return nil, fmt.Errorf("kafka: %w", err)
 	}
+	s.idle.Put(first)
+	s.closed, s.close = context.WithCancel(context.Background())
 	return s, nil
 }
 
@@ -116,44 +111,34 @@ func (s *Sink) publish(ctx context.Context, batch []sinks.Message, results []sin
 
 	select {
 	case s.turns <- struct{}{}:
-		p := s.takeProducer()
-		defer s.putBack(p)
-		s.seeds.update(p.client)
-		c := call{sink: s, producer: p, messages: batch, results: results, patience: patience}
-		if deadline, ok := ctx.Deadline(); ok {
-			c.patience = min(patience, time.Until(deadline)/4)
-		}
-		err := c.run(ctx)
-		if err != nil && !errors.Is(ctx.Err(), context.Canceled) {
-			s.markLost()
-		}
-		return err
+		defer func() { <-s.turns }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-}
-
-func (s *Sink) takeProducer() *producer {
-	s.idleMu.Lock()
-	defer s.idleMu.Unlock()
-	p := s.idle[len(s.idle)-1]
-	s.idle = s.idle[:len(s.idle)-1]
-	return p
-}
-
-func (s *Sink) putBack(p *producer) {
-	s.idleMu.Lock()
-	defer s.idleMu.Unlock()
-	s.idle = append(s.idle, p)
-	<-s.turns
+	p, err := s.idle.Get(s.closed, s.newProducer)
+	if err != nil {
+		return err
+	}
+	defer func() {
+		if s.idle.Put(p); s.closed.Err() != nil {
+			s.idle.Empty((*producer).Cut)
+		}
+	}()
+	s.seeds.update(p.client)
+	c := call{sink: s, producer: p, messages: batch, results: results, patience: patience, sizeLimits: map[string]int{}}
+	if deadline, ok := ctx.Deadline(); ok {
+		c.patience = min(patience, time.Until(deadline)/4)
+	}
+	if err = c.run(ctx); err != nil && !errors.Is(ctx.Err(), context.Canceled) {
+		s.markLost()
+	}
+	return err
 }
 
 // Close drops the connections. Calls in progress end with Unknown results.
 func (s *Sink) Close() error {
 	s.close()
 	s.markLost()
-	for _, p := range s.producers {
-		p.client.Close()
-	}
+	s.idle.Empty((*producer).Cut)
 	return nil
 }

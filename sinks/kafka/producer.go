@@ -7,12 +7,14 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
@@ -40,25 +42,27 @@ type producer struct {
 
 	partitioner kgo.TopicPartitioner
 	keyHolder   kgo.Record
-	records     []byte
 	compressed  bytes.Buffer
 }
 
-func newProducer(client *kgo.Client) *producer {
+func (s *Sink) newProducer(context.Context) (*producer, error) {
+	client, err := kgo.NewClient(s.options...)
 	return &producer{
 		client:      client,
 		id:          noProducerID,
 		spent:       true,
 		sequences:   map[partitionID]int32{},
 		partitioner: kgo.StickyKeyPartitioner(nil).ForTopic(""),
-	}
+		keyHolder:   kgo.Record{Key: []byte{}}, // an empty key is hashed; a nil key is not
+	}, err
 }
+
+// Lost is never true, since the client reconnects by itself.
+func (p *producer) Lost() bool { return false }
+func (p *producer) Cut()       { p.client.Close() }
 
 // partitionOf hashes a key as the Java client does.
 func (p *producer) partitionOf(key string, partitions int) int32 {
-	if p.keyHolder.Key == nil {
-		p.keyHolder.Key = []byte{} // an empty key is hashed; a nil key is not
-	}
 	p.keyHolder.Key = append(p.keyHolder.Key[:0], key...)
 	return int32(p.partitioner.Partition(&p.keyHolder, partitions))
 }
@@ -92,7 +96,7 @@ func (p *producer) fetchID(ctx context.Context) error {
 		if !kerr.IsRetriable(err) || time.Since(start) > askTimeout {
 			return fmt.Errorf("cannot get a producer id: %w", err)
 		}
-		if err := pause(ctx); err != nil {
+		if err := wait.For(ctx, retryPause); err != nil {
 			return err
 		}
 	}
@@ -106,10 +110,14 @@ type batch struct {
 	unsure   bool // an earlier try may have been written
 }
 
+// spareBatches are confirmed batches, kept for their buffers.
+var spareBatches = sync.Pool{New: func() any { return new(batch) }}
+
 // encode takes as many messages from the front of the queue as its limits
 // allow, and at least one.
 func (p *producer) encode(q *queue, messages []sinks.Message, compressor kgo.Compressor) *batch {
-	b := &batch{rawBytes: batchHeaderBytes}
+	b := spareBatches.Get().(*batch)
+	*b = batch{wire: b.wire[:0], rawBytes: batchHeaderBytes}
 	maxBytes := int(q.topic.batchBytes.Load())
 	for _, i := range q.pending[:min(len(q.pending), q.maxCount)] {
 		size := recordBytes(&messages[i], b.count)
@@ -119,35 +127,32 @@ func (p *producer) encode(q *queue, messages []sinks.Message, compressor kgo.Com
 		b.rawBytes += size
 		b.count++
 	}
-	records := slices.Grow(p.records[:0], b.rawBytes)
+	b.wire = slices.Grow(b.wire, b.rawBytes)[:batchHeaderBytes]
 	for place, i := range q.pending[:b.count] {
-		records = appendRecord(records, &messages[i], place)
+		b.wire = appendRecord(b.wire, &messages[i], place)
 	}
-	header := kmsg.RecordBatch{
-		ProducerID:    p.id,
-		ProducerEpoch: p.epoch,
-		FirstSequence: p.sequences[q.id],
-		NumRecords:    int32(b.count),
-		Records:       records,
-	}
-	if compressor != nil {
+	header := kmsg.RecordBatch{ProducerID: p.id, ProducerEpoch: p.epoch, FirstSequence: p.sequences[q.id], NumRecords: int32(b.count)}
+	if records := b.wire[batchHeaderBytes:]; compressor != nil {
 		p.compressed.Reset()
 		if small, codec := compressor.Compress(&p.compressed, records); codec > kgo.CodecNone && len(small) < len(records) {
-			header.Records, header.Attributes = small, int16(codec)
+			b.wire, header.Attributes = append(b.wire[:batchHeaderBytes], small...), int16(codec)
+		}
+		if b.rawBytes > defaultMaxBytes {
+			p.compressed = bytes.Buffer{} // keep no buffer of an outsize message
 		}
 	}
-	b.wire = sealBatch(header)
-	if b.rawBytes <= defaultMaxBytes {
-		p.records = records
-	} else {
-		p.compressed = bytes.Buffer{} // keep no buffer of an outsize message
-	}
+	sealBatch(b.wire, header)
 	return b
 }
 
-// advance moves past a confirmed batch. Sequence numbers wrap to zero.
-func (p *producer) advance(id partitionID, count int) {
-	p.sequences[id] = (p.sequences[id] + int32(count)) & math.MaxInt32
+// advance moves past a confirmed batch, which must not be used again.
+// Sequence numbers wrap to zero.
+func (p *producer) advance(id partitionID, b *batch) {
+	p.sequences[id] = (p.sequences[id] + int32(b.count)) & math.MaxInt32
+	// The client may still be reading a batch for a try that timed out.
+	if !b.unsure && b.rawBytes <= defaultMaxBytes {
+		spareBatches.Put(b)
+	}
 }
 
 // reply is a broker's answer for one batch.
@@ -210,13 +215,4 @@ func explain(err error, words *string) error {
 		return err
 	}
 	return fmt.Errorf("%w (%s)", err, *words)
-}
-
-func pause(ctx context.Context) error {
-	select {
-	case <-time.After(retryPause):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
 }

@@ -6,6 +6,7 @@ import (
 	"iter"
 	"time"
 
+	"github.com/twmb/franz-go/pkg/kbin"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/outboxrelay/outbox-relay/sinks"
@@ -88,21 +89,17 @@ func appendField[T string | []byte](dst []byte, field T, present bool) []byte {
 }
 
 func prefixedBytes(length int) int { return varintBytes(length) + length }
+func varintBytes(n int) int        { return kbin.VarlongLen(int64(n)) }
 
-func varintBytes(n int) int {
-	var buf [binary.MaxVarintLen64]byte
-	return binary.PutVarint(buf[:], int64(n))
-}
-
-// sealBatch completes a batch, stamped with the present time, and encodes it.
-func sealBatch(b kmsg.RecordBatch) []byte {
+// sealBatch writes the header, stamped with the present time, into the room
+// that wire has before its records.
+func sealBatch(wire []byte, b kmsg.RecordBatch) {
 	b.Magic = 2
 	b.PartitionLeaderEpoch = -1
-	b.Length = int32(batchHeaderBytes - batchLengthEnd + len(b.Records))
+	b.Length = int32(len(wire) - batchLengthEnd)
 	b.LastOffsetDelta = b.NumRecords - 1
 	b.FirstTimestamp = time.Now().UnixMilli()
 	b.MaxTimestamp = b.FirstTimestamp
-	wire := b.AppendTo(make([]byte, 0, batchHeaderBytes+len(b.Records)))
+	b.AppendTo(wire[:0])
 	binary.BigEndian.PutUint32(wire[batchChecksumAt:], crc32.Checksum(wire[batchChecksumEnd:], castagnoli))
-	return wire
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kerr"
 
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
@@ -18,14 +19,14 @@ type queue struct {
 	id       partitionID
 	topic    *topic
 	pending  []int // indexes into the call's messages
-	maxCount int   // shrinks while a culprit is being sought
+	maxCount int   // the most records in a batch; halved to find one that the broker rejects
 
 	batch *batch // in flight, or to be sent again as it is
 	reply reply
 
 	failures     int       // tries in a row without a verdict
 	failingSince time.Time // when the first of them began
-	probing      bool      // pushed back lately, so it gets no patience
+	probing      bool      // it was pushed back lately, so it is pushed back again sooner
 }
 
 // lookUpTopics learns every topic of the call, from the cache where it can.
@@ -61,7 +62,7 @@ func (c *call) lookUpTopics(ctx context.Context) error {
 		if len(awaited) == 0 || time.Since(start) > c.patience {
 			break
 		}
-		if err := pause(ctx); err != nil {
+		if err := wait.For(ctx, retryPause); err != nil {
 			return err
 		}
 	}

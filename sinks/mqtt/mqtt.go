@@ -114,13 +114,7 @@ func (s *Sink) acquire(ctx context.Context) (*link, error) {
 	if s.life.Err() != nil {
 		return nil, errClosed
 	}
-	if err := ctx.Err(); err != nil {
-		return nil, err
-	}
-	if l, ok := s.idle.Take(); ok {
-		return l, nil
-	}
-	l, err := s.dial(ctx)
+	l, err := s.idle.Get(ctx, s.dial)
 	if err != nil {
 		return nil, fmt.Errorf("connect to the MQTT broker at %s: %w", s.addr, err)
 	}

@@ -63,12 +63,12 @@ func (s *Sink) deliver(ctx context.Context, todo []flight) error {
 		}
 
 		l.cut()
-		s.idle.Empty((*link).Cut) // they may have yet to notice an outage
+		s.idle.Empty((*link).Cut) // in an outage they are dead too, and may not know it yet
 		loss := l.loss(cmp.Or(ctx.Err(), open[0].result.Err))
 		if losses++; losses == maxLosses || ctx.Err() != nil || loss.Outcome == sinks.Unknown {
 			return loss.Err
 		}
-		// Only a broker that takes a new connection can be said to mind a message.
+		// A message is blamed only if the broker takes a new connection; otherwise this is an outage.
 		if l, err = s.acquire(ctx); err != nil {
 			return fmt.Errorf("%w; %w", loss.Err, err)
 		}

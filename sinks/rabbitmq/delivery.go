@@ -10,13 +10,13 @@ import (
 )
 
 const (
-	// A round may be silent for a quarter of the call's time, so that the call
-	// outlasts maxStalls of them.
+	// A round is stalled after a quarter of the call's time without an answer,
+	// so that the call has time for maxStalls of them.
 	maxStalls       = 3
 	minPatience     = 2 * time.Second
 	defaultPatience = 5 * time.Second
 
-	// maxChokes bounds the connections that one call may lose to its messages.
+	// maxChokes bounds how often, in one call, the broker may close the connection over a message.
 	maxChokes = 16
 	// maxDeclares lets each scout of a round find the exchange missing, and
 	// still ends the attempts of a user who may not declare it.
@@ -26,10 +26,11 @@ const (
 // delivery is one Publish call.
 //
 // RabbitMQ answers a bad message by closing the channel, without naming the
-// message and without confirming those before it. So a message in doubt goes
-// as a scout, on a channel of its own, and what happens to it is certain and
-// harms no other. The rest go as a group. When a group fails all the same, the
-// next starts at one message and doubles.
+// message and without confirming those before it. So a risky message, such as
+// the first for an exchange, is sent as a "scout": on a channel of its own, where
+// a failure is surely its own and harms no other. The rest share one channel as a
+// "group". When a group fails all the same, the next has one message, and each
+// that succeeds is followed by one of twice the size.
 type delivery struct {
 	sink     *Sink
 	link     *link
@@ -136,8 +137,8 @@ func (d *delivery) step(ctx context.Context) error {
 	return nil
 }
 
-// pick returns the next round: a group if any message is free of doubt, and
-// otherwise one scout for each doubt.
+// pick returns the next round: a group of the messages that are not risky or,
+// if there are none, scouts, which go apart on a channel each.
 func (d *delivery) pick() (flights []flight, apart bool) {
 	h, now := &d.sink.history, time.Now()
 	h.mu.Lock()

@@ -25,9 +25,9 @@ type history struct {
 	safeSize int
 }
 
-// risk tells whether a message must go alone, and whether it should not go at
-// all for now. One answer settles the doubt for all that share the returned
-// route. The caller holds h.mu.
+// risk reports whether a message is risky, and so needs a channel of its own, and
+// whether its route is resting and takes nothing for now. Risky messages with the
+// same doubt need only one of them sent to settle it. The caller holds h.mu.
 func (h *history) risk(r route, size int, now time.Time) (doubt route, risky, resting bool) {
 	if until, ok := h.suspects[r]; ok {
 		return r, true, now.Before(until)

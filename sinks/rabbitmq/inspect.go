@@ -96,9 +96,7 @@ func loginFix(err error) string {
 }
 
 func inspectExchange(ctx context.Context, l *link, name string, topics []string) sinks.Finding {
-	err := l.look(ctx, func(c *channel) error {
-		return c.ExchangeDeclarePassive(name, amqp.ExchangeTopic, true, false, false, false, nil)
-	})
+	err := l.findExchange(ctx, name)
 	f := sinks.Finding{Severity: sinks.Failure, Check: "exchange"}
 	switch e := channelError(err); {
 	case err == nil:
@@ -120,7 +118,7 @@ func inspectExchange(ctx context.Context, l *link, name string, topics []string)
 
 // inspectQueue is for the default exchange, which routes to the queue that has the topic's name.
 func inspectQueue(ctx context.Context, l *link, name string) sinks.Finding {
-	err := l.look(ctx, func(c *channel) error {
+	err := l.onChannel(ctx, func(c *channel) error {
 		_, err := c.QueueDeclarePassive(name, true, false, false, false, nil)
 		return err
 	})
@@ -140,13 +138,4 @@ func unanswered(check, name string, err error) sinks.Finding {
 	return sinks.Finding{Severity: sinks.Warning, Check: check,
 		Detail: fmt.Sprintf("cannot tell whether %s %q exists: %v", check, name, err),
 		Fix:    fmt.Sprintf("Look for it with `rabbitmqctl list_%ss`, and check the user with `rabbitmqctl list_permissions`.", check)}
-}
-
-// look makes one request on an open channel. A refusal closes the channel.
-func (l *link) look(ctx context.Context, request func(*channel) error) error {
-	c, err := l.channel(ctx, 0)
-	if err != nil {
-		return err
-	}
-	return l.request(ctx, func() error { return request(c) })
 }

@@ -106,24 +106,32 @@ func (l *link) channel(ctx context.Context, n int) (*channel, error) {
 	return l.channels[n], nil
 }
 
-// ensureExchange declares the sink's own exchange if it is missing. It looks
-// first, because declaring needs a permission that publishing does not.
+// onChannel makes one request on the first channel. A refusal closes the channel.
+func (l *link) onChannel(ctx context.Context, request func(*channel) error) error {
+	c, err := l.channel(ctx, 0)
+	if err != nil {
+		return err
+	}
+	return l.request(ctx, func() error { return request(c) })
+}
+
+// findExchange fails with amqp.NotFound if the exchange does not exist.
+func (l *link) findExchange(ctx context.Context, name string) error {
+	return l.onChannel(ctx, func(c *channel) error {
+		return c.ExchangeDeclarePassive(name, amqp.ExchangeTopic, true, false, false, false, nil)
+	})
+}
+
+// ensureExchange declares the sink's own exchange, as durable, if it is missing.
+// It looks first, because declaring needs a permission that publishing does not.
 func (l *link) ensureExchange(ctx context.Context) error {
-	declare := func(method func(*amqp.Channel, string, string, bool, bool, bool, bool, amqp.Table) error) error {
-		c, err := l.channel(ctx, 0)
-		if err != nil {
-			return err
-		}
-		return l.request(ctx, func() error {
-			const durable = true
-			return method(c.Channel, ownExchange, amqp.ExchangeTopic, durable, false, false, false, nil)
-		})
+	err := l.findExchange(ctx, ownExchange)
+	if e := channelError(err); e == nil || e.Code != amqp.NotFound {
+		return err
 	}
-	err := declare((*amqp.Channel).ExchangeDeclarePassive)
-	if e := channelError(err); e != nil && e.Code == amqp.NotFound {
-		return declare((*amqp.Channel).ExchangeDeclare)
-	}
-	return err
+	return l.onChannel(ctx, func(c *channel) error {
+		return c.ExchangeDeclare(ownExchange, amqp.ExchangeTopic, true, false, false, false, nil)
+	})
 }
 
 // failure says why a closed channel closed.

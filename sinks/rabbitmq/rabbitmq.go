@@ -3,6 +3,7 @@
 package rabbitmq
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -68,12 +69,7 @@ var _ sinks.Sink = (*Sink)(nil)
 
 // New checks the settings. It does not connect.
 func New(cfg Config) (*Sink, error) {
-	if cfg.Exchange == "" {
-		cfg.Exchange = ownExchange
-	}
-	if cfg.Logger == nil {
-		cfg.Logger = slog.Default()
-	}
+	cfg.Exchange, cfg.Logger = cmp.Or(cfg.Exchange, ownExchange), cmp.Or(cfg.Logger, slog.Default())
 	hosts, hostsErr := parseHosts(cfg.URLs, cfg.TLS)
 	unrouted, patternsErr := parsePatterns(cfg.AllowUnrouted)
 	if err := errors.Join(hostsErr, patternsErr, checkShort("the exchange name", cfg.Exchange)); err != nil {

@@ -69,7 +69,7 @@ func (l *link) round(ctx context.Context, flights []flight, apart bool, patience
 	err := l.await(ctx, flights, patience)
 	l.spent = err != nil || l.conn.IsClosed()
 	readConfirms(flights, err)
-	readReturns(flights) // second: a return arrives before its ack
+	readReturns(flights) // after the confirms: a return arrives before its ack, so none is missed
 	return err
 }
 

@@ -23,7 +23,8 @@ type socket struct {
 	end  context.CancelFunc
 	wake chan struct{}
 
-	// fullChunks counts those sent: progress that heartbeats cannot fake.
+	// fullChunks counts the full chunks sent. It shows that a large round is
+	// moving, as a count of bytes would not: heartbeats add to that too.
 	fullChunks atomic.Int64
 
 	mu    sync.Mutex

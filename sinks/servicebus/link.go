@@ -39,7 +39,7 @@ type sender struct {
 	used time.Time
 }
 
-func (s *Sink) newLink() (l *link, err error) {
+func (s *Sink) newLink(context.Context) (l *link, err error) {
 	l = &link{senders: map[string]sender{}}
 	l.life, l.cut = context.WithCancel(s.life)
 	options := &azservicebus.ClientOptions{

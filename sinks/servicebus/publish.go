@@ -34,7 +34,7 @@ func (s *Sink) Publish(ctx context.Context, batch []sinks.Message) []sinks.Resul
 
 	if slices.ContainsFunc(results, func(r sinks.Result) bool { return r.Outcome == sinks.Unknown }) {
 		l.Cut()
-		s.idle.Empty((*link).Cut) // they may have yet to notice an outage
+		s.idle.Empty((*link).Cut) // in an outage they are dead too, and may not know it yet
 	} else if len(l.senders) > maxSenders {
 		l.Cut()
 	}

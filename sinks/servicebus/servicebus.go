@@ -20,7 +20,7 @@ import (
 	"github.com/outboxrelay/outbox-relay/sinks/internal/pool"
 )
 
-// probeEntity need not exist: that it does not is an answer too.
+// probeEntity need not exist: "not found" also shows that the login works.
 const probeEntity = "outbox-relay-probe"
 
 var errClosed = errors.New("the Service Bus sink is closed")
@@ -115,11 +115,5 @@ func (s *Sink) acquire(ctx context.Context) (*link, error) {
 	if s.life.Err() != nil {
 		return nil, errClosed
 	}
-	if err := ctx.Err(); err != nil {
-		return nil, err
-	}
-	if l, ok := s.idle.Take(); ok {
-		return l, nil
-	}
-	return s.newLink()
+	return s.idle.Get(ctx, s.newLink)
 }

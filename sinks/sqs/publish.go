@@ -92,7 +92,7 @@ func (s *Sink) send(ctx context.Context, queue, url string, flights []flight) {
 	answer, err := s.client.SendMessageBatch(ctx, input)
 	switch {
 	case aboutContent(err) && len(flights) > 1:
-		// SQS took none of them, and does not say which it minded.
+		// SQS took none of them, and does not say which one is at fault.
 		for alone := range slices.Chunk(flights, 1) {
 			s.send(ctx, queue, url, alone)
 		}

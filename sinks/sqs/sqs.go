@@ -23,7 +23,7 @@ import (
 const (
 	// callTimeout bounds a call whose context does not.
 	callTimeout = time.Hour
-	// probeQueue need not exist: that it does not is an answer too.
+	// probeQueue need not exist: "not found" also shows that the login works.
 	probeQueue = "outbox-relay-probe"
 )
 

@@ -2,6 +2,7 @@
 package pool
 
 import (
+	"context"
 	"slices"
 	"sync"
 )
@@ -22,8 +23,19 @@ type Pool[L Link] struct {
 	idle []L
 }
 
-// Take removes the link that was used last, if one is still open.
-func (p *Pool[L]) Take() (link L, ok bool) {
+// Get removes the open link that was used last, so that few ever connect, or
+// else dials a new one. It fails at once if ctx has ended.
+func (p *Pool[L]) Get(ctx context.Context, dial func(context.Context) (L, error)) (L, error) {
+	if err := ctx.Err(); err != nil {
+		return *new(L), err
+	}
+	if link, ok := p.take(); ok {
+		return link, nil
+	}
+	return dial(ctx)
+}
+
+func (p *Pool[L]) take() (link L, ok bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.idle = slices.DeleteFunc(p.idle, L.Lost)
@@ -47,7 +59,7 @@ func (p *Pool[L]) Put(link L) {
 // Empty removes all links, ends them side by side and waits for that.
 func (p *Pool[L]) Empty(end func(L)) {
 	var wg sync.WaitGroup
-	for link, ok := p.Take(); ok; link, ok = p.Take() {
+	for link, ok := p.take(); ok; link, ok = p.take() {
 		wg.Go(func() { end(link) })
 	}
 	wg.Wait()
