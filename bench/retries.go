@@ -37,23 +37,22 @@ func (t *trial) unrouted(ctx context.Context, count int, work func(workload) err
 // retriesToTheEnd lets every row run out of attempts, with short waits between them.
 func retriesToTheEnd(count int) contender {
 	return contender{nameRelay, func(ctx context.Context, t *trial) error {
-		err := t.unrouted(ctx, count, func(workload) error {
+		return t.unrouted(ctx, count, func(workload) error {
+			start := time.Now()
 			conn, connectErr := t.connect(ctx)
 			_, err := t.startRelay("RELAY_RETRY_MIN=100ms", "RELAY_RETRY_MAX=1s")
 			if err := errors.Join(connectErr, err); err != nil {
 				return err
 			}
+			if err := awaitTrue(ctx, conn, `SELECT EXISTS (SELECT FROM outbox.messages WHERE status = 'dead')`); err != nil {
+				return err
+			}
+			// Giving up early would write less too. The waits add up to 16.5 s, less a quarter of jitter.
+			if took := time.Since(start); took < 12*time.Second {
+				return fmt.Errorf("a row died after %s, too soon for %d attempts", took, defaultAttempts)
+			}
 			return awaitNone(ctx, conn, "status <> 'dead'")
 		})
-		if err != nil {
-			return err
-		}
-		var spent int
-		err = t.db.scan(ctx, fmt.Sprint(`SELECT count(*) FROM outbox.messages WHERE attempts >= `, defaultAttempts), &spent)
-		if err == nil && spent != count {
-			err = fmt.Errorf("only %d of %d rows died with %d attempts", spent, count, defaultAttempts)
-		}
-		return err
 	}}
 }
 
