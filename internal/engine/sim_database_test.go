@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"slices"
 	"strconv"
 	"time"
@@ -12,27 +13,9 @@ import (
 	"github.com/outboxrelay/outbox-relay/internal/rules"
 )
 
-// This file models what internal/store asks of Postgres. Time passes between
-// any two statements, so writers and other relays get in between.
-
-type simRow struct {
-	rules.Row
-	status  string // "open" until its transaction ends
-	due     time.Time
-	follows []*simRow // the rows that the contract puts before it
-	poison  bool
-	copies  int
-}
-
-type simWriter struct {
-	id   uint64
-	rows []*simRow
-}
-
-type simLane struct {
-	generation, reopened int64
-	holder               *simClaim
-}
+// This file models what a relay asks of Postgres, and contract_test.go holds it
+// to the SQL. Time passes between any two statements, so writers and other
+// relays get in between. Listen, Purge and Backlog are not modelled.
 
 type simClaim struct {
 	*simNode
@@ -42,66 +25,33 @@ type simClaim struct {
 	ended   bool
 }
 
+var errEnded = errors.New("the server ended the transaction")
+
 func (c *simClaim) holds() bool {
 	return c != nil && !c.ended && !c.killed && c.epoch == c.world.epoch && time.Now().Before(c.expires)
 }
 
-func (w *world) stillOpen(ids []uint64) []uint64 {
-	return slices.DeleteFunc(slices.Clone(ids), func(id uint64) bool {
-		return !slices.ContainsFunc(w.writers, func(o *simWriter) bool { return o.id == id })
-	})
+func (n *simNode) Prepare(ctx context.Context) error {
+	return n.statements(ctx, "prepare", 0, func() { n.world.prepared = true })
 }
 
-func (w *world) stuck() map[rules.Key]rules.Stuck {
-	all := map[rules.Key]rules.Stuck{}
-	for _, row := range w.rows {
-		key := rules.Key{Lane: row.Lane, Name: row.Key}
-		s := all[key]
-		switch row.status {
-		case "retrying":
-			s.Retrying = cmp.Or(s.Retrying, row.Seq)
-		case "dead":
-			s.Dead = cmp.Or(s.Dead, row.Seq)
-		case "held":
-			s.Held = cmp.Or(s.Held, row.Seq)
-		default:
-			continue
+func (n *simNode) Poll(ctx context.Context, r outboxdb.PollRequest) (*outboxdb.Poll, error) {
+	w, poll := n.world, &outboxdb.Poll{}
+	var unprepared error
+	err := n.statements(ctx, "poll", 0, func() {
+		poll.Epoch, poll.LastSeq = strconv.Itoa(w.epoch), w.lastSeq
+		if !w.prepared {
+			unprepared = outboxdb.ErrUnprepared
 		}
-		all[key] = s
-	}
-	return all
-}
-
-// release frees held rows, and reopens their lanes at the lowest of them.
-func (w *world) release(releases []rules.Release) {
-	lowest := map[int]int64{}
-	for _, row := range w.rows {
-		for i := range releases {
-			if r := &releases[i]; row.status == "held" && row.Key == r.Key.Name && r.Rows > 0 {
-				r.Rows--
-				row.status, lowest[row.Lane] = "pending", cmp.Or(lowest[row.Lane], row.Seq)
-			}
-		}
-	}
-	for lane, seq := range lowest {
-		w.lanes[lane].generation++
-		w.lanes[lane].reopened = seq
-	}
-}
-
-func (n *simNode) Poll(ctx context.Context, look outboxdb.PollRequest) (*outboxdb.Poll, error) {
-	w, s := n.world, &outboxdb.Poll{}
-	return s, n.statements(ctx, "poll", 0, func() {
-		s.Epoch, s.LastSeq = strconv.Itoa(w.epoch), w.lastSeq
 	}, func() {
 		for _, writer := range w.writers {
-			if look.Writers && len(writer.rows) > 0 {
-				s.Writers = append(s.Writers, strconv.FormatUint(writer.id, 10))
+			if r.Writers && len(writer.writes) > 0 {
+				poll.Writers = append(poll.Writers, strconv.FormatUint(writer.id, 10))
 			}
 		}
-		s.StillOpen = w.stillOpen(look.Passed)
+		poll.StillOpen = w.stillOpen(r.Passed)
 	}, func() {
-		for i, floor := range look.Floors {
+		for i, floor := range r.Floors {
 			switch lane := w.lanes[i]; lane.generation - floor.Generation {
 			case 0:
 			case 1:
@@ -110,18 +60,23 @@ func (n *simNode) Poll(ctx context.Context, look outboxdb.PollRequest) (*outboxd
 				floor.Seq = 0
 			}
 			floor.Generation = w.lanes[i].generation
-			s.Lanes[i].Floor = floor
+			poll.Lanes[i].Floor = floor
 		}
 		for _, row := range w.rows {
-			lane, wait := &s.Lanes[row.Lane], max(0, time.Until(row.due))
+			lane, wait := &poll.Lanes[row.Lane], within(row.nextAttempt)
 			if row.status == "pending" && row.Seq >= lane.Floor.Seq {
 				lane.Head = cmp.Or(lane.Head, row.Seq)
 			} else if row.status == "retrying" && (!lane.HasRetry || wait < lane.RetryIn) {
 				lane.HasRetry, lane.RetryIn = true, wait
 			}
 		}
-	})
+	}, func() { poll.Paused = w.paused })
+	return poll, cmp.Or(err, unprepared)
 }
+
+const day = 24 * time.Hour
+
+func within(t time.Time) time.Duration { return min(max(0, time.Until(t)), day) }
 
 func (n *simNode) Transactions(ctx context.Context, names []string) (map[string]uint64, error) {
 	ids := map[string]uint64{}
@@ -137,6 +92,7 @@ func (n *simNode) Transactions(ctx context.Context, names []string) (map[string]
 func (n *simNode) Claim(ctx context.Context, r outboxdb.Request) (*outboxdb.Claim, error) {
 	w, c := n.world, &simClaim{simNode: n, lane: r.Floors[0].Lane}
 	claim := &outboxdb.Claim{Settler: c}
+	var ended error
 	err := n.statements(ctx, "claim", c.lane, func() {
 		c.expires, c.epoch, claim.Now = time.Now().Add(r.Timeout), w.epoch, time.Now()
 		for _, floor := range r.Floors {
@@ -146,91 +102,184 @@ func (n *simNode) Claim(ctx context.Context, r outboxdb.Request) (*outboxdb.Clai
 				claim.Lanes |= 1 << floor.Lane
 			}
 		}
-	}, func() {
-		for _, floor := range r.Floors {
-			if has(claim.Lanes, floor.Lane) && c.holds() {
-				w.read(claim, r, floor)
-			}
+	}, func() { w.read(claim, r) }, func() {
+		if len(w.stillOpen(r.Passed)) < len(r.Passed) {
+			*claim = outboxdb.Claim{Settler: c}
 		}
 	}, func() {
 		claim.Stuck = w.stuck()
-		if len(w.stillOpen(r.Passed)) < len(r.Passed) || !c.holds() {
-			claim.Rows = nil
+		maps.DeleteFunc(claim.Stuck, func(key rules.Key, _ rules.Stuck) bool {
+			return !slices.ContainsFunc(claim.Rows, func(row rules.Row) bool { return keyOf(&row) == key })
+		})
+		if !c.holds() {
+			ended = errEnded
 		}
 	})
-	if err != nil {
+	if err = cmp.Or(err, ended); err != nil {
 		c.End(ctx)
 	}
 	return claim, err
 }
 
-func (w *world) read(claim *outboxdb.Claim, r outboxdb.Request, floor outboxdb.Floor) {
-	most := max(1, r.Rows/len(r.Floors))
-	var retries, pending []rules.Row
-	for _, row := range w.rows {
-		switch {
-		case row.Lane != floor.Lane:
-		case row.status == "retrying" && !row.due.After(time.Now()) && !has(r.NoRetries, row.Lane):
-			retries = append(retries, row.Row)
-			retries[len(retries)-1].IsRetry = true
-		case row.status == "pending" && row.Seq >= floor.Seq:
-			pending = append(pending, row.Row)
+// read is read_batch.sql.
+func (w *world) read(claim *outboxdb.Claim, r outboxdb.Request) {
+	perLane := max(1, r.Rows/len(r.Floors))
+	var found []*simRow
+	for _, floor := range r.Floors {
+		if !has(claim.Lanes, floor.Lane) {
+			continue
 		}
+		retries := w.where(func(row *simRow) bool {
+			return row.Lane == floor.Lane && row.status == "retrying" && within(row.nextAttempt) == 0 && !has(r.NoRetries, row.Lane)
+		})
+		slices.SortStableFunc(retries, func(a, b *simRow) int { return a.nextAttempt.Compare(b.nextAttempt) })
+		pending := w.where(func(row *simRow) bool {
+			return row.Lane == floor.Lane && row.status == "pending" && row.Seq >= floor.Seq
+		})
+		found = append(found, firstOf(slices.Concat(firstOf(retries, (perLane+1)/2), pending), perLane)...)
 	}
-	rows := slices.Concat(retries[:min(len(retries), (most+1)/2)], pending)
-	claim.Full = claim.Full || len(rows) >= most
-	claim.Rows = append(claim.Rows, rows[:min(len(rows), most)]...)
+	var bytes int64
+	var counts [outboxdb.Lanes]int
+	for n, row := range found {
+		size := int64(len(row.Body))
+		if bytes += size; n > 0 && (bytes > r.Bytes || n >= r.Rows) {
+			claim.Full = true
+			return
+		}
+		if claim.TooLarge = r.Largest != 0 && size > r.Largest; claim.TooLarge {
+			return
+		}
+		read := row.Row
+		read.IsRetry, read.Expired = row.status == "retrying", !row.expires.IsZero() && within(row.expires) == 0
+		claim.Rows = append(claim.Rows, read)
+		counts[row.Lane]++
+		claim.Full = claim.Full || counts[row.Lane] == perLane
+	}
 }
 
-func (c *simClaim) Settle(ctx context.Context, batch *rules.Batch, _ bool) error {
-	lost := errors.New("the server ended the claim")
+func firstOf[T any](all []T, n int) []T { return all[:min(len(all), n)] }
+
+func (c *simClaim) Settle(ctx context.Context, batch *rules.Batch, deleteSent bool) error {
+	w, ended := c.world, errEnded
 	// The second statement is the answer to the commit, which can be lost too.
 	err := c.statements(ctx, "settle", c.lane, func() {
 		if !c.holds() {
 			return
 		}
 		for i, v := range batch.Verdicts {
-			row := c.world.byID[batch.Rows[i].ID]
-			if open := row.status == "pending" || row.status == "retrying"; v.Status == rules.Sent || (open && v.Status != rules.Unchanged) {
-				row.status, row.due = string(v.Status), time.Now().Add(v.Wait)
-				row.Attempts, row.Pushbacks = max(row.Attempts, v.Attempts), max(row.Pushbacks, v.Pushbacks)
-				c.world.check(v.Status != rules.Sent || row.copies > 0, "%s is marked sent, but never arrived", row.ID)
+			switch row := w.byID[batch.Rows[i].ID]; {
+			case v.Status == rules.Sent:
+				if row.status = "sent"; deleteSent {
+					row.status = "deleted"
+				}
+				w.onSent(row)
+			case v.Status == rules.Unconfirmed && row.status == "unconfirmed", (v.Status == rules.Retrying || v.Status == rules.Dead) && row.sendable():
+				row.status, row.Attempts, row.Pushbacks, row.nextAttempt = string(v.Status), v.Attempts, v.Pushbacks, time.Now().Add(v.Wait)
+				if !row.expires.IsZero() && row.expires.Before(row.nextAttempt) {
+					row.nextAttempt = row.expires
+				}
+			case (v.Status == rules.Held || v.Status == rules.Expired) && row.sendable():
+				row.status = string(v.Status)
 			}
 		}
-		c.world.release(batch.Releases())
-		c.ended, lost = true, nil
+		w.reopenAt(w.free(batch.Releases()))
+		c.ended, ended = true, nil
 	}, func() {})
-	return cmp.Or(err, lost)
+	return cmp.Or(err, ended)
 }
 
 func (c *simClaim) End(context.Context) {
 	c.world.locked(func() { c.ended = true })
 }
 
-func (n *simNode) HeldKeys(ctx context.Context, _ rules.Key, _ int) (keys []rules.Key, stuck map[rules.Key]rules.Stuck, err error) {
+func (n *simNode) Spend(ctx context.Context, rows []*rules.Row) error {
+	w, changed := n.world, errors.New("someone else has changed a claimed row")
+	err := n.statements(ctx, "spend "+rows[0].ID, 0, func() {
+		if !slices.ContainsFunc(rows, func(row *rules.Row) bool { return !w.byID[row.ID].sendable() }) {
+			changed = nil
+			for _, row := range rows {
+				w.byID[row.ID].status = "unconfirmed"
+			}
+		}
+	}, func() {})
+	return cmp.Or(err, changed)
+}
+
+func (n *simNode) HeldKeys(ctx context.Context, after rules.Key, limit int) (keys []rules.Key, stuck map[rules.Key]rules.Stuck, err error) {
+	order := func(a, b rules.Key) int { return cmp.Or(cmp.Compare(a.Lane, b.Lane), cmp.Compare(a.Name, b.Name)) }
 	err = n.statements(ctx, "held keys", 0, func() {
-		stuck = n.world.stuck()
-		for key, s := range stuck {
-			if s.Held != 0 {
+		for key, s := range n.world.stuck() {
+			if s.Held != 0 && order(key, after) > 0 {
 				keys = append(keys, key)
 			}
 		}
-	})
+		slices.SortFunc(keys, order)
+		keys = firstOf(keys, limit)
+	}, func() { stuck = n.world.stuck() })
 	return keys, stuck, err
 }
 
 func (n *simNode) Reopen(ctx context.Context, lane int, releases []rules.Release) error {
-	return n.statements(ctx, "reopen", lane, func() {
-		if l := &n.world.lanes[lane]; !l.holder.holds() {
-			next := l.generation + 1
-			n.world.release(releases)
-			l.generation, l.reopened = next, 0
+	w := n.world
+	return n.withLane(ctx, "reopen", lane, func(l *simLane) {
+		w.free(releases)
+		l.generation, l.reopened = l.generation+1, 0
+		if pending := w.where(func(row *simRow) bool { return row.Lane == lane && row.status == "pending" }); pending != nil {
+			l.reopened = pending[0].Seq
 		}
 	})
 }
 
-func (n *simNode) Prepare(ctx context.Context) error {
-	return n.statements(ctx, "prepare", 0, func() {})
+// withLane waits for the lane's lock.
+func (n *simNode) withLane(ctx context.Context, step string, lane int, statement func(*simLane)) (err error) {
+	for done := false; !done && err == nil; {
+		err = n.statements(ctx, step, lane, func() {
+			if l := &n.world.lanes[lane]; !l.holder.holds() {
+				statement(l)
+				done = true
+			}
+		})
+	}
+	return err
 }
-func (*simNode) NextDue(context.Context) (time.Duration, error) { return time.Hour, nil }
-func (*simNode) EndOverdue(context.Context) (int, error)        { return 0, nil }
+
+func (n *simNode) NextDue(ctx context.Context) (time.Duration, error) {
+	wait := day
+	err := n.statements(ctx, "next due", 0, func() {
+		for _, row := range n.world.rows {
+			if row.status == "scheduled" {
+				wait = min(wait, within(row.DueAt))
+			}
+		}
+	})
+	return wait, err
+}
+
+// Promote draws seqs before it commits, so the floors must wait for it as for any writer.
+func (n *simNode) Promote(ctx context.Context, limit int) (int, error) {
+	w := n.world
+	var writer *simWriter
+	var due []*simRow
+	var ended error
+	err := n.statements(ctx, "promote", 0, func() {
+		if writer = w.begin(); !slices.Contains(w.writers, w.promoter) {
+			w.promoter = writer
+			due = w.where(func(row *simRow) bool { return row.status == "scheduled" && within(row.DueAt) == 0 })
+			slices.SortStableFunc(due, func(a, b *simRow) int { return a.DueAt.Compare(b.DueAt) })
+			due = firstOf(due, limit)
+		}
+	}, func() {
+		for _, row := range due {
+			w.draw(writer, row, "pending")
+		}
+	}, func() {
+		if !w.end(writer, true) {
+			ended = errEnded
+		}
+	}, func() {})
+	w.locked(func() { w.end(writer, false) })
+	return len(due), cmp.Or(err, ended)
+}
+
+// EndOverdue finds nothing, since the model's server ends every claim on time.
+func (*simNode) EndOverdue(context.Context) (int, error) { return 0, nil }

@@ -17,7 +17,6 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/wait"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
@@ -43,33 +42,35 @@ func TestASeedGivesTheSameRunEachTime(t *testing.T) {
 	}
 }
 
-const stormTime = 3 * time.Second
+const (
+	stormTime = 3 * time.Second
+	simLanes  = 3 // how many the keys fall into
+)
 
 // world is the database, the broker and the record of one run.
 type world struct {
-	t        *testing.T
-	seed     uint64
-	calm     bool // no faults, so no duplicates either
-	stormEnd time.Time
+	t          *testing.T
+	seed       uint64
+	calm       bool // no faults, so no duplicates or losses either
+	atMostOnce bool
+	stormEnd   time.Time
 
-	mu       sync.Mutex
-	rows     []*simRow // in seq order
-	byID     map[string]*simRow
-	writers  []*simWriter
-	lanes    [outboxdb.Lanes]simLane
-	lastSeq  int64
-	epoch    int
+	mu sync.Mutex
+	tables
+	halted   bool // a pause has returned, and still stands
 	arrivals []string
 }
 
 // simulate returns every arrival, with its time.
 func simulate(t *testing.T, seed uint64) []string {
-	w := &world{seed: seed, calm: seed%5 == 0, byID: map[string]*simRow{}}
+	w := &world{seed: seed, calm: seed%5 == 0, atMostOnce: seed%4 == 3}
+	w.tables = newTables(w.checkSent)
 	synctest.Test(t, func(t *testing.T) {
 		w.t, w.stormEnd = t, time.Now().Add(stormTime)
 		random := rand.New(rand.NewPCG(seed, 0))
 		ctx, stop := context.WithCancel(t.Context())
 		var storm, relays sync.WaitGroup
+		defer w.checkLosses()
 		defer relays.Wait()
 		defer stop()
 		actor := func(group *sync.WaitGroup, act func(*rand.Rand)) {
@@ -80,10 +81,12 @@ func simulate(t *testing.T, seed uint64) []string {
 		for number := range 1 + random.IntN(3) {
 			actor(&relays, func(r *rand.Rand) { w.serve(ctx, r, number, pipelines) })
 		}
-		for id := range uint64(25) {
+		for id := range 25 {
 			actor(&storm, func(r *rand.Rand) { w.write(r, id) })
 		}
 		actor(&storm, w.crashDatabase)
+		actor(&storm, func(r *rand.Rand) { w.replayAtTimes(ctx, r) })
+		actor(&storm, func(r *rand.Rand) { w.pauseAtTimes(ctx, r) })
 		actor(&relays, func(r *rand.Rand) { w.operate(ctx, r) })
 		storm.Wait()
 		for deadline := time.Now().Add(time.Minute); w.unfinished() != ""; time.Sleep(100 * time.Millisecond) {
@@ -110,7 +113,7 @@ func (w *world) check(ok bool, format string, args ...any) {
 func (w *world) unfinished() (what string) {
 	w.locked(func() {
 		for _, row := range w.rows {
-			if !slices.Contains([]string{"sent", "discarded", "rolled back"}, row.status) {
+			if !slices.Contains([]string{"sent", "discarded", "unconfirmed"}, row.status) {
 				what = row.ID + " is " + row.status
 			}
 		}
@@ -118,60 +121,56 @@ func (w *world) unfinished() (what string) {
 	return what
 }
 
-// write is one transaction. Some stay open long, and some roll back.
-func (w *world) write(r *rand.Rand, id uint64) {
+// write is one transaction. Some stay open long, some roll back, and some schedule their rows.
+func (w *world) write(r *rand.Rand, id int) {
 	time.Sleep(upTo(r, stormTime))
-	writer, pace := &simWriter{id: id}, []time.Duration{time.Millisecond, 20 * time.Millisecond, 600 * time.Millisecond}[r.IntN(3)]
-	w.locked(func() { w.writers = append(w.writers, writer) })
+	pace, schedules := []time.Duration{time.Millisecond, 20 * time.Millisecond, 600 * time.Millisecond}[r.IntN(3)], r.IntN(4) == 0
+	var writer *simWriter
+	w.locked(func() { writer = w.begin() })
 	for n := range 1 + r.IntN(5) {
+		row, key := &simRow{poison: r.IntN(20) == 0}, r.IntN(5)
+		row.ID, row.Topic = fmt.Sprintf("%d.%d", id, n), "t"
+		row.Key, row.HasKey, row.Lane = strconv.Itoa(key), true, key%simLanes
+		if schedules {
+			row.DueAt = time.Now().Add(upTo(r, 2*time.Second) - time.Second/2)
+		}
 		w.locked(func() {
-			if !slices.Contains(w.writers, writer) {
-				return
-			}
-			key := r.IntN(5)
-			w.lastSeq += 1 + slowWriterSeqs*r.Int64N(2) // the gap stands for other destinations' rows
-			row := &simRow{status: "open", poison: r.IntN(20) == 0}
-			row.ID, row.Topic, row.Seq = fmt.Sprintf("%d.%d", id, n), "t", w.lastSeq
-			row.Key, row.HasKey, row.Lane = strconv.Itoa(key), true, key%3
-			for _, other := range w.rows {
-				if other.Key == row.Key && (other.status != "open" || slices.Contains(writer.rows, other)) {
-					row.follows = append(row.follows, other)
-				}
-			}
-			writer.rows, w.rows, w.byID[row.ID] = append(writer.rows, row), append(w.rows, row), row
+			w.lastSeq += slowWriterSeqs * r.Int64N(2) // the gap stands for other destinations' rows
+			w.draw(writer, row, "pending")
 		})
 		time.Sleep(upTo(r, pace))
 	}
 	w.locked(func() { w.end(writer, r.IntN(8) > 0) })
 }
 
-func (w *world) end(writer *simWriter, commit bool) {
-	for _, row := range writer.rows {
-		row.status = map[bool]string{true: "pending", false: "rolled back"}[commit]
-	}
-	writer.rows = nil
-	w.writers = slices.DeleteFunc(w.writers, func(o *simWriter) bool { return o == writer })
-}
-
-// crashDatabase also turns the sequence back to the last committed row.
 func (w *world) crashDatabase(r *rand.Rand) {
-	if w.calm || r.IntN(3) > 0 {
-		return
+	if !w.calm && r.IntN(3) == 0 {
+		time.Sleep(upTo(r, stormTime))
+		w.locked(w.crash)
 	}
-	time.Sleep(upTo(r, stormTime))
-	w.locked(func() {
-		for len(w.writers) > 0 {
-			w.end(w.writers[0], false)
-		}
-		w.rows = slices.DeleteFunc(w.rows, func(row *simRow) bool { return row.status == "rolled back" })
-		w.epoch, w.lastSeq = w.epoch+1, 0
-		for _, row := range w.rows {
-			w.lastSeq = row.Seq
-		}
-	})
 }
 
-// operate discards dead rows, or mends and retries them.
+// operator is a command's link to the database. It can fail like a relay's, which ends the command.
+func (w *world) operator() *simNode { return &simNode{world: w, number: 255} }
+
+func (w *world) replayAtTimes(ctx context.Context, r *rand.Rand) {
+	for range r.IntN(30) {
+		time.Sleep(upTo(r, stormTime/10))
+		_ = w.operator().replay(ctx, r.IntN(simLanes), func(*simRow) bool { return r.IntN(3) > 0 })
+	}
+}
+
+func (w *world) pauseAtTimes(ctx context.Context, r *rand.Rand) {
+	for range r.IntN(4) {
+		time.Sleep(upTo(r, stormTime/2))
+		err := w.operator().pause(ctx, simLanes)
+		w.locked(func() { w.halted = err == nil })
+		time.Sleep(upTo(r, stormTime/6))
+		w.locked(func() { w.halted, w.paused = false, false })
+	}
+}
+
+// operate discards dead rows, or mends and retries them. It does so by hand, which leaves work for the rescuer.
 func (w *world) operate(ctx context.Context, r *rand.Rand) {
 	for wait.For(ctx, upTo(r, time.Second)) == nil {
 		w.locked(func() {
@@ -190,11 +189,13 @@ func (w *world) serve(ctx context.Context, r *rand.Rand, number int, pipelines b
 		node := &simNode{world: w, number: number}
 		relay := assemble(Config{
 			Sink: simSink{node, pipelines}, Logger: slog.New(slog.DiscardHandler),
-			PollOnly: true, PollInterval: 100 * time.Millisecond, Retention: RetainForever,
+			PollOnly: true, PollInterval: 100 * time.Millisecond, Retention: RetainForever, AtMostOnce: w.atMostOnce,
 			Workers: []int{1, 4, 32}[r.IntN(3)], BatchSize: 1 + r.IntN(12), ClaimTimeout: time.Second,
 			MaxAttempts: 2, RetryMin: 30 * time.Millisecond, RetryMax: time.Second,
 			jitter: func() float64 { return node.dice("jitter", 0).Float64() },
 		}.withDefaults(), node, func() {})
+		// The scheduler would choose between this signal and its timer by a chance that no seed fixes.
+		relay.dispatcher.newRows = nil
 
 		life, end := context.WithCancel(ctx)
 		if after, kill := upTo(r, 2*stormTime), !w.calm && r.IntN(2) == 0; after < time.Until(w.stormEnd) {
@@ -267,7 +268,10 @@ func (s simSink) Publish(ctx context.Context, batch []sinks.Message) []sinks.Res
 	err := n.statements(ctx, "publish "+batch[0].ID, 0, func() {
 		failed := map[string]bool{}
 		for i, m := range batch {
-			switch row := n.world.byID[m.ID]; {
+			replay, _ := strconv.Atoi(header(m, sinks.HeaderReplay))
+			row := n.world.byID[m.ID]
+			n.world.try(row.sendings[replay])
+			switch {
 			case failed[m.Key] && s.pipelines:
 			case row.poison:
 				results[i].Outcome = sinks.Invalid
@@ -275,7 +279,7 @@ func (s simSink) Publish(ctx context.Context, batch []sinks.Message) []sinks.Res
 				results[i].Outcome = []sinks.Outcome{sinks.Unknown, sinks.Refused, sinks.PushedBack}[r.IntN(3)]
 			default:
 				results[i].Outcome = sinks.Confirmed
-				n.world.arrive(row)
+				n.world.arrive(row.sendings[replay])
 			}
 			failed[m.Key] = failed[m.Key] || results[i].Outcome != sinks.Confirmed
 		}
@@ -286,14 +290,45 @@ func (s simSink) Publish(ctx context.Context, batch []sinks.Message) []sinks.Res
 	return results
 }
 
-func (w *world) arrive(row *simRow) {
+// The invariants follow. Beside them, simulate demands that every row becomes final.
+
+// try is for each message that reaches the broker, whatever comes of it.
+func (w *world) try(s *simSending) {
+	row := s.row
+	s.tries++
+	w.check(!time.Now().Before(row.DueAt), "%s was published before it was due", row.ID)
+	// A relay that has lost its claim unawares can still publish, so this needs calm.
+	w.check(!w.halted || !w.calm, "%s was published during a pause", row.ID)
+	if w.atMostOnce {
+		tries := 0
+		for _, each := range row.sendings {
+			tries += each.tries
+		}
+		w.check(row.status == "unconfirmed", "%s was published while %s, so a crash would repeat it", row.ID, row.status)
+		w.check(tries <= 1+row.Replays, "%s was published %d times with %d replays", row.ID, tries, row.Replays)
+	}
+}
+
+func (w *world) arrive(s *simSending) {
+	row := s.row
 	w.arrivals = append(w.arrivals, row.ID+" at "+time.Until(w.stormEnd).String())
-	w.check(row.copies == 0 || !w.calm, "%s arrived twice without any fault", row.ID)
-	if row.copies++; row.copies > 1 || row.status == "discarded" {
+	w.check(s.copies == 0 || !w.calm, "%s arrived twice without any fault", row.ID)
+	if s.copies++; s.copies > 1 || row.status == "discarded" {
 		return
 	}
-	for _, earlier := range row.follows {
-		w.check(earlier.copies > 0 || earlier.status == "discarded" || earlier.status == "rolled back",
-			"%s arrived before %s, which is %s", row.ID, earlier.ID, earlier.status)
+	for _, earlier := range s.follows {
+		w.check(earlier.copies > 0 || earlier.row.status == "discarded" || earlier.row.status == "unconfirmed",
+			"%s arrived before %s, which is %s", row.ID, earlier.row.ID, earlier.row.status)
+	}
+}
+
+func (w *world) checkSent(row *simRow) {
+	w.check(row.sendings[row.Replays].copies > 0, "%s is marked sent, but never arrived as replay %d", row.ID, row.Replays)
+	w.check(!w.halted, "%s was marked sent during a pause", row.ID)
+}
+
+func (w *world) checkLosses() {
+	for _, row := range w.rows {
+		w.check(row.status != "unconfirmed" || (w.atMostOnce && (!w.calm || row.poison)), "%s was given up without any fault", row.ID)
 	}
 }
