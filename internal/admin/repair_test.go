@@ -93,12 +93,16 @@ func TestPauseWaitsForTheBatchInFlight(t *testing.T) {
 		assert.EqualValues(t, 1, r.number(`SELECT count(*) FROM outbox.messages WHERE status = 'sent'`))
 	})
 	r.write(2, 3, `'K'`, `'t'`)
-	time.Sleep(200 * time.Millisecond) // a chance to misbehave
+	// A paused relay sleeps through writes. A new one polls as it starts, and again once it listens.
+	polls := r.polls.Load()
+	r.serve()
+	require.Eventually(t, func() bool { return r.polls.Load() >= polls+2 }, 90*time.Second, 10*time.Millisecond)
 	assert.Equal(t, map[string][]int{"K": {1}}, r.takeArrivals())
 
 	_, err := r.Resume(t.Context(), "default", ann)
 	require.NoError(t, err)
 	r.awaitRows(3, `status = 'sent'`)
+	r.awaitRows(2, `sent_at > (SELECT at FROM outbox.actions WHERE action = 'resume')`)
 }
 
 func TestApplyChangesOnlyWhatWasPreviewedAndStillQualifies(t *testing.T) {

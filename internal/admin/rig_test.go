@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -30,6 +31,8 @@ type rig struct {
 	url string
 	db  *pgxpool.Pool
 
+	polls atomic.Int64 // a relay calls Ready once after each
+
 	mu      sync.Mutex
 	arrived map[string][]int // each key's bodies, which are numbers
 	// decide may block, and refuses a message by returning an error.
@@ -52,8 +55,8 @@ func openPool(t testing.TB, url string, conns int32) *pgxpool.Pool {
 	return pool
 }
 
-func (*rig) Ready(context.Context) error { return nil }
-func (*rig) Close() error                { return nil }
+func (r *rig) Ready(context.Context) error { r.polls.Add(1); return nil }
+func (*rig) Close() error                  { return nil }
 
 func (r *rig) Publish(_ context.Context, batch []sinks.Message) (results []sinks.Result) {
 	r.mu.Lock()

@@ -60,7 +60,7 @@ func TestASilentWriterKeepsTheRelayAwake(t *testing.T) {
 	tx := r.begin(`INSERT INTO outbox.messages (topic) VALUES ('t')`) // no relay yet, so it will not notify
 	relay := r.start(Config{PollInterval: never})
 	r.await("the listener", relay.bell.listening.Load)
-	time.Sleep(10 * quietTime)
+	r.awaitRounds(2*int64(quietTime/shortestPoll), &r.sink.polls) // well past its first wish to sleep
 	assert.Zero(t, r.doorbellHolders())
 
 	require.NoError(t, tx.Commit(t.Context()))
@@ -145,13 +145,14 @@ func TestAListenerOnAnotherDatabaseIsNotTrusted(t *testing.T) {
 
 func TestAnIdleRelayTakesNoTransactionIDs(t *testing.T) {
 	r, _ := newRigWithOwnServer(t, "autovacuum=off")
-	relay := r.start(Config{PollInterval: 10 * time.Millisecond, Retention: time.Millisecond})
+	relay := r.start(Config{PollInterval: 10 * time.Millisecond, Retention: time.Millisecond, ClaimTimeout: 10 * time.Second})
 	r.await("the relay to sleep", relay.bell.armed.Load)
 	r.await("the relay to be ready", func() bool { return relay.Ready() == nil })
 
 	const nextXID = `SELECT pg_snapshot_xmax(pg_current_snapshot())::text::bigint`
 	before := r.number(nextXID)
-	time.Sleep(time.Second)
+	jobs := relay.rounds
+	r.awaitRounds(1, &r.sink.polls, &jobs.scheduler, &jobs.cleaner, &jobs.rescuer, &jobs.reaper)
 	assert.Equal(t, before, r.number(nextXID))
 	assert.NoError(t, relay.Live())
 }

@@ -78,7 +78,7 @@ func lagBehind(r *rig, relay running, seq int64) {
 	for i := range 5 {
 		r.insert("t", "other", "later")
 		r.awaitArrivals(before + i + 1)
-		time.Sleep(2 * writersInterval)
+		r.awaitRounds(1, &relay.rounds.writerPolls)
 	}
 	for _, floor := range relay.dispatcher.sharedFloors.Load() {
 		assert.LessOrEqual(r.t, floor.Seq, seq)

@@ -17,9 +17,10 @@ func TestDueMessagesJoinTheirKeyInOrderOfDueTime(t *testing.T) {
 		FROM generate_series(1, 2500) n ORDER BY n / 2 DESC, n`)
 	r.exec(`INSERT INTO outbox.messages (topic, key, deliver_at) VALUES ('later', 'K', 'infinity'), ('later', 'K', now() + interval '1 hour')`)
 	r.start(Config{})
-	r.start(Config{})
+	relay := r.start(Config{})
 	r.awaitRows(2500, `status = 'sent'`)
 	r.requireNumbered("K", 2500)
+	r.awaitRounds(1, &relay.rounds.scheduler)
 	r.awaitRows(2, `status = 'scheduled'`)
 	first := r.sink.messages()[0]
 	assert.Equal(t, header(first, sinks.HeaderCreatedAt), header(first, sinks.HeaderDueAt), "it was not due before it was written")
@@ -66,9 +67,10 @@ func TestRetentionDeletesOnlyFinalRowsOfItsDestination(t *testing.T) {
 		INSERT INTO outbox.messages (topic, status, created_at, sent_at, closed_at) VALUES
 			('final of late', 'sent', '2020-01-01Z', now() + interval '1 hour', NULL),
 			('final of late', 'discarded', '2020-01-01Z', NULL, now() + interval '1 hour')`)
-	r.start(Config{Retention: time.Second})
+	relay := r.start(Config{Retention: time.Second})
 
 	r.awaitRows(0, `destination = 'default' AND topic = 'old' AND status IN ('sent', 'discarded', 'expired', 'unconfirmed')`)
+	r.awaitRounds(1, &relay.rounds.cleaner)
 	r.awaitRows(5, `destination = 'default' AND topic = 'old'`)
 	r.awaitRows(9, `destination = 'other'`)
 	r.awaitRows(2, `topic = 'final of late'`)
@@ -79,10 +81,18 @@ func TestRetentionNoneDeletesOnConfirmAndForeverKeeps(t *testing.T) {
 	r := newRig(t)
 	r.exec(`INSERT INTO outbox.messages (topic, destination, status, sent_at) VALUES ('t', 'kept', 'sent', '2000-01-01Z')`)
 	r.exec(`INSERT INTO outbox.messages (topic, destination) VALUES ('t', 'kept'), ('t', 'default')`)
-	r.start(Config{Retention: RetainForever, Destination: "kept"})
-	r.start(Config{Retention: RetainNone})
+	// Marked sent, the row would soon be purged, and look as if it was deleted on confirm.
+	r.exec(`ALTER TABLE outbox.messages ADD CHECK (destination = 'kept' OR status <> 'sent')`)
+	forever := r.start(Config{Retention: RetainForever, Destination: "kept"})
+	none := r.start(Config{Retention: RetainNone})
 	r.awaitArrivals(2)
 	r.awaitRows(0, `destination = 'default'`)
+	r.awaitRows(0, `status <> 'sent'`)
+
+	// A cleaner would start with the relay's other jobs, and purge at once.
+	r.awaitRounds(2, &forever.rounds.scheduler, &none.rounds.cleaner)
+	forever.stop()
+	assert.Zero(t, forever.rounds.cleaner.Load())
 	r.awaitRows(2, `destination = 'kept' AND status = 'sent'`)
 }
 

@@ -43,7 +43,8 @@ func TestAPausedDestinationSendsNothingAndStaysReady(t *testing.T) {
 		return relay.State().Paused && relay.Ready() == nil
 	})
 	r.awaitFloorsAbove(relay, 0)
-	time.Sleep(3 * relay.config.PollInterval)
+	r.awaitRounds(3, &r.sink.polls)
+	assert.Zero(t, relay.rounds.claims.Load())
 	assert.Zero(t, r.sink.count())
 
 	r.exec(`DELETE FROM outbox.pauses`)

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -31,9 +32,11 @@ type memorySink struct {
 	got    []sinks.Message
 	down   error
 	decide func(context.Context, sinks.Message) sinks.Result
+	polls  atomic.Int64 // the dispatcher calls Ready once after each
 }
 
 func (s *memorySink) Ready(context.Context) error {
+	s.polls.Add(1)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.down
@@ -159,7 +162,8 @@ func (r *rig) queue() *outboxdb.Queue {
 // running is a started relay.
 type running struct {
 	*Engine
-	stop func()
+	rounds *rounds
+	stop   func()
 }
 
 func (r *rig) start(config Config) running {
@@ -175,9 +179,11 @@ func (r *rig) start(config Config) running {
 	config.Logger = slog.New(slog.NewTextHandler(r.t.Output(), nil))
 	relay, err := New(config)
 	require.NoError(r.t, err)
+	counted := &rounds{database: relay.db}
 	if r.wrap != nil {
-		relay = assemble(relay.config, r.wrap(relay.db), relay.closeDB)
+		counted.database = r.wrap(relay.db)
 	}
+	relay = assemble(relay.config, counted, relay.closeDB)
 	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan error)
 	go func() { done <- relay.Run(ctx) }()
@@ -186,7 +192,7 @@ func (r *rig) start(config Config) running {
 		assert.NoError(r.t, <-done)
 	})
 	r.t.Cleanup(stop)
-	return running{relay, stop}
+	return running{relay, counted, stop}
 }
 
 func (r *rig) exec(sql string, args ...any) {
