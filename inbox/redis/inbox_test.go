@@ -137,11 +137,32 @@ func TestDiscardStopsLaterCopiesButNotASoundOne(t *testing.T) {
 	assert.Empty(t, mended.parked())
 }
 
+// busyAnswers counts how often a client is told that someone else has the lease.
+type busyAnswers struct{ atomic.Int32 }
+
+func (*busyAnswers) DialHook(next goredis.DialHook) goredis.DialHook { return next }
+
+func (*busyAnswers) ProcessPipelineHook(next goredis.ProcessPipelineHook) goredis.ProcessPipelineHook {
+	return next
+}
+
+func (b *busyAnswers) ProcessHook(next goredis.ProcessHook) goredis.ProcessHook {
+	return func(ctx context.Context, cmd goredis.Cmder) error {
+		err := next(ctx, cmd)
+		if script, ok := cmd.(*goredis.Cmd); ok && script.Val() == "busy" {
+			b.Add(1)
+		}
+		return err
+	}
+}
+
 func TestALostLeaseCancelsTheHandlerAndSparesTheNextOwner(t *testing.T) {
 	client := shared(t)
 	proxy := testenv.NewProxy(t, client.Options().Addr)
 	causes, started, finish := make(chan error, 10), make(chan bool, 10), make(chan bool)
-	cutOff := newConsumer(t, connect(t, proxy.Addr()), redis.Config{Lease: time.Second, MaxAttempts: 1, Timeout: time.Hour},
+	link, busy := connect(t, proxy.Addr()), &busyAnswers{}
+	link.AddHook(busy)
+	cutOff := newConsumer(t, link, redis.Config{Lease: time.Second, MaxAttempts: 1, Timeout: time.Hour},
 		func(ctx context.Context, _ inbox.Message) error {
 			proxy.Freeze()
 			<-ctx.Done()
@@ -155,7 +176,9 @@ func TestALostLeaseCancelsTheHandlerAndSparesTheNextOwner(t *testing.T) {
 		func(context.Context, inbox.Message) error { started <- true; <-finish; return nil }).start(message("a", "x"))
 	receive(t, started)
 	proxy.Thaw()
-	assert.Never(t, func() bool { return len(first) > 0 || cutOff.runs.Load() > 1 }, 500*time.Millisecond, 10*time.Millisecond)
+	require.Eventually(t, func() bool { return busy.Load() >= 2 }, time.Minute, 10*time.Millisecond, "it should ask for the lease, and again")
+	assert.Empty(t, first)
+	assert.EqualValues(t, 1, cutOff.runs.Load())
 	close(finish)
 	require.NoError(t, errors.Join(receive(t, second), receive(t, first)))
 	assert.EqualValues(t, 1, cutOff.runs.Load())
