@@ -2,12 +2,12 @@ package admin
 
 import (
 	"context"
-	"fmt"
 	"slices"
 
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -19,10 +19,8 @@ func ConsumerEvents(ctx context.Context, inbox *pgxpool.Pool, id string) ([]Even
 		return nil, err
 	}
 	records, err := inboxdb.New(inbox, inboxdb.DefaultSchema).History(ctx, id)
-	if inboxdb.SQLState(err) == "42501" {
-		return nil, fmt.Errorf("%w; docs/schema.md lists the grants that readers and operators need", err)
-	} else if err != nil {
-		return nil, err
+	if err != nil {
+		return nil, outboxdb.Advise(err)
 	}
 	var events []Event
 	nothing := "no consumer in that database has processed or parked it"

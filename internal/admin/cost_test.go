@@ -52,7 +52,8 @@ func (r *rig) reads() map[string]func() error {
 func TestRowsReadDoNotFollowTheRetainedRows(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
-	r.Admin = New(openPool(t, r.url, 1))
+	pool := openPool(t, r.url, 1)
+	r.Admin = New(pool)
 	r.exec(`ALTER TABLE outbox.messages SET (autovacuum_enabled = off)`)
 	r.exec(`VACUUM ANALYZE outbox.messages`)
 	r.fill(40_000)
@@ -61,9 +62,9 @@ func TestRowsReadDoNotFollowTheRetainedRows(t *testing.T) {
 	// can arrive late, as the other flushes before the measuring starts.
 	const flush = `SELECT pg_stat_force_next_flush()`
 	readSoFar := func() (n int64) {
-		_, err := r.pool.Exec(t.Context(), flush)
+		_, err := pool.Exec(t.Context(), flush)
 		require.NoError(t, err)
-		require.NoError(t, r.pool.QueryRow(t.Context(), `
+		require.NoError(t, pool.QueryRow(t.Context(), `
 			SELECT seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes i WHERE i.relid = t.relid)::bigint
 			FROM pg_stat_user_tables t WHERE relid = 'outbox.messages'::regclass`).Scan(&n))
 		return n

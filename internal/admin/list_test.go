@@ -50,7 +50,7 @@ func TestPagesAddUpToWhatAPlainQueryFinds(t *testing.T) {
 
 		`created_at >= '2020-01-03Z' AND created_at < '2020-01-06Z'`: {Since: day(3), Until: day(6)},
 	} {
-		order := fmt.Sprintf(`%[1]s, CASE WHEN %[1]s AND %[2]t THEN created_at END DESC, seq DESC`, isFinal, f.Key == nil)
+		order := fmt.Sprintf(`%[1]s, CASE WHEN %[1]s AND %[2]t THEN created_at END DESC, seq DESC`, `status IN ('sent', 'discarded', 'expired', 'unconfirmed')`, f.Key == nil)
 		rows, _ := r.db.Query(t.Context(), `SELECT seq FROM outbox.messages WHERE `+condition+` ORDER BY `+order)
 		want, err := pgx.CollectRows(rows, pgx.RowTo[int64])
 		require.NoError(t, err)
@@ -76,8 +76,8 @@ func TestASearchThatRunsOutOfBudgetSaysSoAndGoesOn(t *testing.T) {
 func TestBadRequestsAreToldApart(t *testing.T) {
 	a := New(nil) // none of these reaches the database
 	for _, f := range []Filter{
-		{IDs: []string{"7"}}, {IDs: make([]string, maxIDs+1)}, {Statuses: []string{"lost"}}, {Key: new("\x00")}, {Topic: "\xff"},
-		{Since: latest, Until: earliest},
+		{IDs: []string{"7"}}, {IDs: make([]string, 10_001)}, {Statuses: []string{"lost"}}, {Key: new("\x00")}, {Topic: "\xff"},
+		{Since: time.Now().Add(time.Hour), Until: time.Now()},
 	} {
 		_, err := a.List(t.Context(), f, "", 0)
 		assert.ErrorIs(t, err, ErrInvalid)

@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/google/uuid"
-	"github.com/jackc/pgx/v5"
 
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -35,7 +35,7 @@ type Plan struct {
 	Refused []Refusal `json:"refused"`
 
 	filter  Filter
-	targets map[string][]target // by destination, in seq order
+	targets map[string][]outboxdb.Target // by destination, in seq order
 	groups  grouping
 }
 
@@ -44,7 +44,7 @@ func (p *Plan) Fingerprint() string {
 	hash := sha256.New()
 	for _, destination := range slices.Sorted(maps.Keys(p.targets)) {
 		for _, t := range p.targets[destination] {
-			_, _ = fmt.Fprintln(hash, t.id, t.seq)
+			_, _ = fmt.Fprintln(hash, t.ID, t.Seq)
 		}
 	}
 	return hex.EncodeToString(hash.Sum(nil))
@@ -67,34 +67,28 @@ type Refusal struct {
 	Why string `json:"why"`
 }
 
-type target struct {
-	id   uuid.UUID
-	seq  int64
-	lane int
-}
-
 // scopes gives the statuses that each verb can change, and those that it takes
 // when a filter names neither ids nor statuses.
 var scopes = map[Verb]struct{ possible, usual []string }{
 	Retry:   {[]string{"dead", "retrying"}, []string{"dead", "retrying"}},
-	Discard: {unfinishedStatuses, []string{"dead"}},
+	Discard: {outboxdb.Unfinished, []string{"dead"}},
 	Replay:  {[]string{"sent"}, []string{"sent"}},
 }
 
 // Preview finds the messages that a verb would change. Without ids or statuses,
 // a retry takes dead and retrying messages, and a discard dead ones.
 func (a *Admin) Preview(ctx context.Context, verb Verb, f Filter) (*Plan, error) {
-	f, err := f.cleaned()
+	f, err := f.Cleaned()
 	if err != nil {
 		return nil, err
 	}
 	scope, known := scopes[verb]
 	if !known {
-		return nil, invalid("%.60q is not an action: expected retry, discard or replay", verb)
+		return nil, outboxdb.Invalid("%.60q is not an action: expected retry, discard or replay", verb)
 	}
 	for _, status := range f.Statuses {
 		if !slices.Contains(scope.possible, status) {
-			return nil, invalid("%s does not take %s messages, only %s", verb, status, strings.Join(scope.possible, ", "))
+			return nil, outboxdb.Invalid("%s does not take %s messages, only %s", verb, status, strings.Join(scope.possible, ", "))
 		}
 	}
 	if len(f.Statuses) == 0 {
@@ -103,44 +97,52 @@ func (a *Admin) Preview(ctx context.Context, verb Verb, f Filter) (*Plan, error)
 		}
 	}
 
-	p := &Plan{Verb: verb, Refused: []Refusal{}, filter: f, targets: map[string][]target{}, groups: grouping{}}
+	p := &Plan{Verb: verb, Refused: []Refusal{}, filter: f, targets: map[string][]outboxdb.Target{}, groups: grouping{}}
 	for _, name := range ageNames {
 		p.Ages = append(p.Ages, AgeGroup{Age: name})
 	}
-	if err := a.transact(ctx, reading, func(b *pgx.Batch) { oneRow(b.Queue(`SELECT now()`), instant{&p.At}) }); err != nil {
+	if p.At, err = a.Now(ctx); err != nil {
 		return nil, err
 	}
-	if len(f.IDs) > 0 {
+	switch {
+	case len(f.IDs) > 0:
 		err = a.planIDs(ctx, p)
-	} else {
-		err = a.planMatches(ctx, p)
+	case verb == Replay:
+		err = a.EachFinalPage(ctx, f, func(messages []Message) bool {
+			for i := range messages {
+				p.add(&messages[i])
+			}
+			return p.Total <= maxPlan
+		})
+	default:
+		err = a.EachUnfinished(ctx, f, 0, func(m *Message) { p.add(m) })
 	}
 	if err != nil {
 		return nil, err
 	}
 	if p.Total > maxPlan {
-		return nil, invalid("over %s match: take them in parts, by time and the oldest first", term.Plural(maxPlan, "message"))
+		return nil, outboxdb.Invalid("over %s match: take them in parts, by time and the oldest first", term.Plural(maxPlan, "message"))
 	}
 	for _, targets := range p.targets {
-		slices.SortFunc(targets, func(x, y target) int { return cmp.Compare(x.seq, y.seq) })
+		slices.SortFunc(targets, func(x, y outboxdb.Target) int { return cmp.Compare(x.Seq, y.Seq) })
 	}
 	p.Reasons = p.groups.largestFirst(false)
 	return p, nil
 }
 
 // add reports false for a message that must not be sent any more.
-func (p *Plan) add(m *Message, reason string) bool {
+func (p *Plan) add(m *Message) bool {
 	if p.Verb != Discard && !m.ExpiresAt.IsZero() && !m.ExpiresAt.After(p.At) {
 		p.Expired++
 		return false
 	}
 	if p.Total++; p.Total <= maxPlan {
-		p.targets[m.Destination] = append(p.targets[m.Destination], target{uuid.MustParse(m.ID), m.Seq, m.lane})
+		p.targets[m.Destination] = append(p.targets[m.Destination], outboxdb.Target{ID: uuid.MustParse(m.ID), Seq: m.Seq, Lane: m.Lane})
 	}
 	age, _ := slices.BinarySearch(ageLimits, p.At.Sub(m.Time))
 	p.Ages[age].Messages++
 	if p.Verb != Replay {
-		p.groups.add(reason, m)
+		p.groups.add(m)
 	}
 	return true
 }
@@ -148,25 +150,25 @@ func (p *Plan) add(m *Message, reason string) bool {
 func (a *Admin) planIDs(ctx context.Context, p *Plan) error {
 	anyStatus := p.filter
 	anyStatus.Statuses = nil
-	messages, reasons, err := a.byID(ctx, anyStatus)
+	page, err := a.List(ctx, anyStatus, "", 0)
 	if err != nil {
 		return err
 	}
 	taken, why := map[string]string{}, map[string]string{}
-	for i := range messages {
-		switch m := &messages[i]; {
-		case !p.filter.wants(m.Status):
+	for i := range page.Messages {
+		switch m := &page.Messages[i]; {
+		case !p.filter.Wants(m.Status):
 			why[m.ID] = fmt.Sprintf("it is %s, not %s", m.Status, strings.Join(p.filter.Statuses, " or "))
 		case taken[m.ID] != "":
-			return invalid("%s is in both the destinations %q and %q: name one", m.ID, m.Destination, taken[m.ID])
-		case p.add(m, reasons[i]):
+			return outboxdb.Invalid("%s is in both the destinations %q and %q: name one", m.ID, m.Destination, taken[m.ID])
+		case p.add(m):
 			taken[m.ID] = m.Destination
 		default:
 			why[m.ID] = "it expired at " + term.Time(m.ExpiresAt)
 		}
 	}
 	missing := "no such message was found"
-	if anyStatus.narrowsIDs() {
+	if anyStatus.NarrowsIDs() {
 		missing = "no message with this id matches the filter"
 	}
 	for _, id := range p.filter.IDs {
@@ -175,42 +177,4 @@ func (a *Admin) planIDs(ctx context.Context, p *Plan) error {
 		}
 	}
 	return nil
-}
-
-func (a *Admin) planMatches(ctx context.Context, p *Plan) error {
-	f := p.filter
-	destinations, err := a.destinationsOf(ctx, f.Destination)
-	if err != nil {
-		return err
-	}
-	if p.Verb == Replay {
-		// Page by page, so that no statement holds a snapshot for long.
-		for from := finalStart; ; {
-			page, err := a.page(ctx, f, destinations, from, searchBudget)
-			if err != nil {
-				return err
-			}
-			for i := range page.Messages {
-				p.add(&page.Messages[i], "")
-			}
-			if page.Next == "" || p.Total > maxPlan {
-				return nil
-			}
-			if from, err = parsePosition(page.Next); err != nil {
-				return err
-			}
-		}
-	}
-	return a.transact(ctx, reading, func(b *pgx.Batch) {
-		var m Message
-		var reason string
-		for _, destination := range destinations {
-			for _, status := range unfinishedStatuses {
-				if f.wants(status) {
-					eachRow(b.Queue(f.unfinishedSQL(status, `OFFSET 0`), f.args(destination)),
-						append(m.fields(), &reason), func() { p.add(&m, reason) })
-				}
-			}
-		}
-	})
 }

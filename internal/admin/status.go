@@ -3,10 +3,10 @@ package admin
 import (
 	"context"
 	"fmt"
+	"slices"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -38,10 +38,8 @@ type Status struct {
 	LastSentAt   time.Time `json:"last_sent_at,omitzero"`
 	BlockedKeys  Count     `json:"blocked_keys"`
 
-	Relays     int       `json:"relays"`      // connected now
-	EverServed bool      `json:"ever_served"` // a relay has started for it at some time
-	Paused     *Action   `json:"paused"`
-	Problems   []Problem `json:"problems"`
+	outboxdb.Service
+	Problems []Problem `json:"problems"`
 
 	oldestPending time.Duration
 }
@@ -56,7 +54,7 @@ type Problem struct {
 
 // Status measures one destination, or all if the name is empty.
 func (a *Admin) Status(ctx context.Context, destination string) (*Overview, error) {
-	if err := checkText(destination); err != nil {
+	if err := outboxdb.CheckText(destination); err != nil {
 		return nil, err
 	}
 	overview := &Overview{Destinations: []Status{}}
@@ -68,27 +66,43 @@ func (a *Admin) Status(ctx context.Context, destination string) (*Overview, erro
 		}
 	}
 
-	var connections, served []string
-	measures := make([]measure, len(names))
-	err := a.transact(ctx, reading, func(b *pgx.Batch) {
-		var name string
-		oneRow(b.Queue(`SELECT now()`), instant{&overview.At})
-		eachRow(b.Queue(connectionsSQL), []any{&name}, func() { connections = append(connections, name) })
-		eachRow(b.Queue(destinationsIn("lanes", `true`), maxDestinations), []any{&name}, func() { served = append(served, name) })
-		for i, name := range names {
-			measures[i].queue(b, name)
-		}
-	})
+	measures, now, served, err := a.Measure(ctx, names)
 	if err != nil {
 		return nil, err
 	}
+	overview.At = now
 	for i, name := range names {
-		s := measures[i].status(name, overview.At)
-		s.Relays = countRelays(name, connections)
-		s.findProblems(overview.At, served)
+		s := newStatus(name, &measures[i])
+		s.findProblems(now, served)
 		overview.Destinations = append(overview.Destinations, s)
 	}
 	return overview, nil
+}
+
+func newStatus(destination string, m *outboxdb.Measure) Status {
+	pending, retrying, held := m.Counts["pending"], m.Counts["retrying"], m.Counts["held"]
+	s := Status{
+		Destination: destination, Counts: m.Counts, LastSentAt: m.LastSent, BlockedKeys: m.BlockedKeys, Service: m.Service,
+		Backlog:       Count{N: pending.N + retrying.N + held.N, Capped: retrying.Capped || held.Capped, Estimated: pending.Estimated},
+		OldestSeconds: max(m.Waited["pending"], m.Waited["retrying"], m.Waited["held"]).Seconds(),
+		InPerSecond:   m.UnfinishedRate, oldestPending: m.Waited["pending"],
+	}
+	s.RatesEstimated = pending.Estimated || slices.ContainsFunc(outboxdb.Unfinished, func(status string) bool { return m.Counts[status].Capped })
+	if m.Window > 0 {
+		s.InPerSecond += float64(m.Written) / m.Window.Seconds()
+		s.OutPerSecond = float64(m.Sent) / m.Window.Seconds()
+		s.RatesEstimated = s.RatesEstimated || m.Window < time.Minute
+	}
+	switch net := s.OutPerSecond - s.InPerSecond; {
+	case pending.N == 0:
+		s.DrainSeconds = new(0.0)
+	case s.Paused != nil:
+	case s.oldestPending < time.Second && float64(pending.N) <= s.OutPerSecond:
+		s.DrainSeconds = new(0.0) // it keeps up, so net is only noise
+	case net > 0:
+		s.DrainSeconds = new(float64(pending.N) / net)
+	}
+	return s
 }
 
 func (s *Status) findProblems(now time.Time, served []string) {
@@ -114,7 +128,7 @@ func (s *Status) findProblems(now time.Time, served []string) {
 			"nothing was sent in the last minute, and a message has waited %s", term.Duration(s.oldestPending))
 	}
 	if s.Paused != nil {
-		add("paused", "relay resume --destination "+name, "paused %s ago %s", term.Duration(now.Sub(s.Paused.At)), s.Paused.by())
+		add("paused", "relay resume --destination "+name, "paused %s ago %s", term.Duration(now.Sub(s.Paused.At)), s.Paused.By())
 	}
 	for _, status := range []string{"dead", "retrying"} {
 		if count := s.Counts[status]; count.N > 0 {

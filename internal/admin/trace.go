@@ -3,40 +3,21 @@ package admin
 import (
 	"context"
 	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
 	"time"
 
-	"github.com/jackc/pgx/v5"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
+	"github.com/outboxrelay/outbox-relay/internal/term"
 )
-
-// MaxBody is how many bytes of a body a trace carries.
-const MaxBody = 64 << 10
 
 // Trace is the story of a message in one destination.
 type Trace struct {
-	Message     Message         `json:"message"`
-	Exchange    string          `json:"exchange"`
-	Type        string          `json:"type"`
-	ContentType string          `json:"content_type"`
-	Headers     json.RawMessage `json:"headers"` // an object, or nil
-	// Body is the first MaxBody bytes, or nil for a tombstone. Text may be cut within a character.
-	Body      []byte `json:"body_base64"`
-	BodyBytes int    `json:"body_bytes"`
-	Binary    bool   `json:"binary"` // it came as payload_binary
-
+	outboxdb.Record
 	// Timeline is what happened, in order, then the steps that have no evidence.
-	Timeline []Event  `json:"timeline"`
-	HeldBy   *Message `json:"held_by"` // the retrying or dead message ahead of it
-	Holds    Count    `json:"holds"`   // the held messages behind it
-	Next     string   `json:"next"`    // what an operator can do, if anything
-
-	now, closedAt, firstSentAt, nextAttemptAt time.Time
-
-	failures   []byte
-	actionIDs  []int64
-	actions    []Action
-	paused     *Action
-	relays     int
-	everServed bool
+	Timeline []Event `json:"timeline"`
+	Next     string  `json:"next"` // what an operator can do, if anything
 }
 
 // Event is a step in a message's story.
@@ -50,69 +31,97 @@ type Event struct {
 	Text     string    `json:"text"`
 }
 
-// substr reads only the start of a large value. It counts text in characters.
-const traceSQL = `
-	SELECT ` + messageColumns + `, coalesce(exchange, ''), coalesce(type, ''), coalesce(content_type, ''), headers::text,
-	       substr(coalesce(substr(payload_binary, 1, $3), convert_to(substr(payload, 1, $3), 'UTF8')), 1, $3),
-	       coalesce(octet_length(payload), octet_length(payload_binary), 0), payload_binary IS NOT NULL,
-	       now(), closed_at, first_sent_at, next_attempt_at, failures::text, array_remove(action_ids, NULL)
-	FROM outbox.messages WHERE id = $1 AND $2 IN ('', destination) ORDER BY id, destination LIMIT $4::int`
-
-// Trace returns one story for each destination that has the id, or for the one
-// that is named. It returns none if there is no such message.
+// Trace returns a story for each of the message's Records.
 func (a *Admin) Trace(ctx context.Context, id, destination string) ([]Trace, error) {
-	id, err := ParseID(id)
-	if err != nil {
-		return nil, err
+	records, err := a.Records(ctx, id, destination)
+	traces := make([]Trace, len(records))
+	for i, record := range records {
+		traces[i].Record = record
+		traces[i].tell()
 	}
-	if err := checkText(destination); err != nil {
-		return nil, err
-	}
-	traces := []Trace{}
-	err = a.transact(ctx, reading, func(b *pgx.Batch) {
-		var t Trace
-		eachRow(b.Queue(traceSQL, id, destination, MaxBody, maxDestinations), append(t.Message.fields(),
-			&t.Exchange, &t.Type, &t.ContentType, (*[]byte)(&t.Headers), &t.Body, &t.BodyBytes, &t.Binary, instant{&t.now},
-			instant{&t.closedAt}, instant{&t.firstSentAt}, instant{&t.nextAttemptAt}, &t.failures, &t.actionIDs,
-		), func() { traces = append(traces, t) })
-	})
-	if err != nil || len(traces) == 0 {
-		return traces, err
-	}
-
-	var connections []string
-	err = a.transact(ctx, reading, func(b *pgx.Batch) {
-		var name string
-		eachRow(b.Queue(connectionsSQL), []any{&name}, func() { connections = append(connections, name) })
-		for i := range traces {
-			traces[i].queueContext(b)
-		}
-	})
-	if err != nil {
-		return nil, err
-	}
-	for i := range traces {
-		t := &traces[i]
-		t.relays = countRelays(t.Message.Destination, connections)
-		t.tell()
-	}
-	return traces, nil
+	return traces, err
 }
 
-func (t *Trace) queueContext(b *pgx.Batch) {
+// tell fills in the timeline and the next step.
+func (t *Trace) tell() {
 	m := &t.Message
-	var action Action
-	eachRow(b.Queue(`SELECT at, action, actor, role, coalesce(reason, '') FROM outbox.actions WHERE id = ANY ($1) ORDER BY id`, t.actionIDs),
-		action.fields(), func() { t.actions = append(t.actions, action) })
-	queuePause(b, m.Destination, &t.paused)
-	oneRow(b.Queue(`SELECT EXISTS (SELECT FROM outbox.lanes WHERE destination = $1)`, m.Destination), &t.everServed)
-	if m.Key == nil {
-		return
+	happened := func(step string, at time.Time, text string) {
+		t.Timeline = append(t.Timeline, Event{Step: step, Evidence: true, At: at.UTC(), Text: text})
 	}
-	switch m.Status {
-	case "held", "pending":
-		queueBlocker(b, m.Destination, *m.Key, m.Seq, &t.HeldBy)
-	case "retrying", "dead":
-		queueHeld(b, m.Destination, *m.Key, m.Seq, &t.Holds)
+	happened("written", m.CreatedAt, fmt.Sprintf("committed to the outbox as seq %d", m.Seq))
+
+	var failures []struct {
+		At             time.Time
+		Outcome, Error string
 	}
+	if json.Unmarshal(t.Failures, &failures) != nil {
+		failures = nil // there are none, or someone has edited them
+	}
+	for _, f := range failures {
+		happened("failed", f.At, strings.ReplaceAll(f.Outcome, "_", " ")+": "+f.Error)
+	}
+	for _, action := range t.Actions {
+		happened(string(action.Verb), action.At, action.By())
+	}
+	if !t.FirstSentAt.IsZero() {
+		happened("confirmed", t.FirstSentAt, "the broker confirmed it")
+	}
+	switch {
+	case m.Status == "sent" && m.Replays > 0:
+		happened("confirmed", m.Time, "the broker confirmed the replay")
+	case m.Status == "sent" && !m.SentAt.IsZero():
+		happened("confirmed", m.SentAt, "the broker confirmed it")
+	case m.Status == "expired":
+		happened("expired", m.Time, "a relay reached it after "+term.Time(m.ExpiresAt))
+	case m.Status == "unconfirmed":
+		happened("unconfirmed", m.Time, "taken for its only attempt")
+	}
+	slices.SortStableFunc(t.Timeline[1:], func(x, y Event) int { return x.At.Compare(y.At) })
+	if len(failures) == 0 && m.LastError != "" {
+		t.Timeline = slices.Insert(t.Timeline, 1, Event{Step: "failed", Evidence: true, Text: m.LastError})
+	}
+
+	var why string
+	if why, t.Next = t.whyUnconfirmed(); why != "" {
+		t.Timeline = append(t.Timeline, Event{Step: "confirmed", Text: why})
+	}
+	t.Timeline = append(t.Timeline, Event{Step: "consumed", Text: "only a consumer's own database can tell"})
+}
+
+func (t *Trace) whyUnconfirmed() (why, next string) {
+	m := &t.Message
+	target := m.ID
+	if m.Destination != "default" {
+		target += " --destination " + term.Word(m.Destination)
+	}
+	const unknown = "; an earlier attempt may still have arrived"
+	switch {
+	case m.Status == "sent" && m.SentAt.IsZero():
+		return "someone marked it sent by hand", ""
+	case m.Status == "sent":
+		return "", ""
+	case m.Status == "unconfirmed":
+		return "it may or may not have arrived, and is never sent again", ""
+	case m.Status == "discarded" || m.Status == "expired":
+		return "it is " + m.Status + unknown, ""
+	case m.Status == "dead" && !m.ExpiresAt.IsZero() && !m.ExpiresAt.After(t.Now):
+		return "it is dead, and past its expiry", "relay discard " + target + " --reason expired"
+	case m.Status == "dead":
+		return "it is dead, and waits for an operator", "mend the cause, then `relay retry " + target + "`; or give it up with `relay discard`"
+	case m.Status == "held" && t.HeldBy != nil:
+		return "it waits behind " + t.HeldBy.ID + ", which is " + t.HeldBy.Status, "relay trace " + t.HeldBy.ID
+	case t.Paused != nil:
+		return "its destination was paused " + t.Paused.By(), "relay resume --destination " + term.Word(m.Destination)
+	case t.Relays == 0 && !t.EverServed:
+		return "no relay has ever served its destination", "relay status"
+	case m.Status == "scheduled" && m.DeliverAt.After(t.Now):
+		return "it is not due until " + term.Time(m.DeliverAt), ""
+	case t.Relays == 0:
+		return "no relay is connected for its destination", "start `relay run` with RELAY_DESTINATION=" + term.Word(m.Destination)
+	case m.Status == "retrying":
+		return "its next attempt is in " + term.Duration(t.NextAttemptAt.Sub(t.Now)), "mend the cause; `relay retry " + target + "` skips the wait"
+	case m.Status == "held":
+		return "it waits its turn in a key that has been freed", ""
+	}
+	return "it waits for a relay to send it", "if this lasts, the relay's /readyz names the cause and `relay doctor` tests the broker"
 }

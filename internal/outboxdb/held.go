@@ -55,11 +55,7 @@ const freeSQL = `
 			WHERE destination = $1 AND status = 'held' AND lane = k.lane AND key = k.key
 			ORDER BY seq LIMIT k.rows) first))`
 
-const releaseSQL = `
-	WITH freed AS (` + freeSQL + ` RETURNING lane, seq)
-	UPDATE outbox.lanes l
-	SET generation = generation + 1, reopened_seq = (SELECT min(seq) FROM freed WHERE lane = l.lane)
-	WHERE destination = $1 AND lane = ANY (ARRAY(SELECT lane FROM freed))`
+var releaseSQL = `WITH opened AS (` + freeSQL + ` RETURNING lane, seq) ` + statement("reopen")
 
 func (q *Queue) releaseArgs(releases []rules.Release) []any {
 	var lanes, rows []int
@@ -77,20 +73,7 @@ func (q *Queue) queueRelease(b *pgx.Batch, releases []rules.Release) {
 	}
 }
 
-// The recursion hops from key to key, so a key costs the same however many
-// rows it holds.
-const heldKeysSQL = `
-	WITH RECURSIVE held (lane, key) AS (
-		(SELECT lane, key FROM outbox.messages
-		 WHERE destination = $1 AND status = 'held' AND (lane, key) > ($2::smallint, $3::text) AND key IS NOT NULL
-		 ORDER BY lane, key LIMIT 1)
-		UNION ALL
-		SELECT next.* FROM held, LATERAL (
-			SELECT lane, key FROM outbox.messages
-			WHERE destination = $1 AND status = 'held' AND (lane, key) > (held.lane, held.key) AND key IS NOT NULL
-			ORDER BY lane, key LIMIT 1) next
-	)
-	SELECT lane, key FROM held LIMIT $4::int`
+var heldKeysSQL = statement("held_keys")
 
 // BeforeAllKeys is where HeldKeys starts.
 var BeforeAllKeys = rules.Key{Lane: -1}
@@ -101,7 +84,7 @@ func (q *Queue) HeldKeys(ctx context.Context, after rules.Key, limit int) ([]rul
 	err := q.transact(ctx, func(b *pgx.Batch) {
 		var key rules.Key
 		eachRow(b.Queue(heldKeysSQL, q.destination, after.Lane, after.Name, limit),
-			[]any{&key.Lane, &key.Name}, func() { keys = append(keys, key) })
+			[]any{&key.Lane, &key.Name, nil}, func() { keys = append(keys, key) })
 	})
 	if err != nil || len(keys) == 0 {
 		return nil, nil, err
@@ -115,11 +98,10 @@ const waitForLaneSQL = `SELECT FROM outbox.lanes WHERE destination = $1 AND lane
 
 // This searches from zero, so that it also covers rows that someone made
 // pending by hand.
-const reopenSQL = `
-	UPDATE outbox.lanes SET generation = generation + 1, reopened_seq = coalesce((
-		SELECT seq FROM outbox.messages WHERE destination = $1 AND lane = $2 AND status = 'pending'
-		ORDER BY seq LIMIT 1), 0)
-	WHERE destination = $1 AND lane = $2`
+var reopenSQL = `
+	WITH opened (lane, seq) AS (SELECT $2::smallint, coalesce((
+		SELECT seq FROM outbox.messages WHERE destination = $1 AND lane = $2::smallint AND status = 'pending'
+		ORDER BY seq LIMIT 1), 0)) ` + statement("reopen")
 
 // Reopen waits for the lane, frees the given held rows of it, and lowers every
 // relay's floor to the lane's first pending row.

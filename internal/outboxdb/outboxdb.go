@@ -85,7 +85,11 @@ func timeLeft(ctx context.Context) time.Duration {
 
 // transact runs the queued statements as one transaction in one round trip.
 func (db *DB) transact(ctx context.Context, queue func(*pgx.Batch)) error {
-	tx, err := db.open(ctx, readCommitted, timeLeft(ctx), func(b *pgx.Batch) {
+	return db.atOnce(ctx, readCommitted, timeLeft(ctx), queue)
+}
+
+func (db *DB) atOnce(ctx context.Context, begin string, limit time.Duration, queue func(*pgx.Batch)) error {
+	tx, err := db.open(ctx, begin, limit, func(b *pgx.Batch) {
 		queue(b)
 		b.Queue(`COMMIT`)
 	})

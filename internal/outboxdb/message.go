@@ -1,4 +1,4 @@
-package admin
+package outboxdb
 
 import (
 	"time"
@@ -9,13 +9,14 @@ import (
 // Statuses lists every status, the unfinished ones first.
 var Statuses = []string{"pending", "scheduled", "retrying", "held", "dead", "sent", "discarded", "expired", "unconfirmed"}
 
-var (
-	unfinishedStatuses = Statuses[:5]
-	finalStatuses      = Statuses[5:]
-)
+// Unfinished lists the statuses of rows that wait for a relay or an operator.
+var Unfinished = Statuses[:5]
+
+var finalStatuses = Statuses[5:]
+
+var isFinal = statement("is_final")
 
 const (
-	isFinal = `status IN ('sent', 'discarded', 'expired', 'unconfirmed')`
 	// timeSQL is the expression that the indexes of final rows hold.
 	timeSQL = `coalesce(sent_at, closed_at, created_at)`
 	// Long numbers are sizes and offsets, which would make each row its own group.
@@ -42,15 +43,17 @@ type Message struct {
 	DeliverAt time.Time `json:"deliver_at,omitzero"`
 	ExpiresAt time.Time `json:"expires_at,omitzero"`
 
-	lane int
+	Lane int `json:"-"`
+	// Reason is the start of LastError, with long numbers written as N.
+	Reason string `json:"-"`
 }
 
 const messageColumns = `id, destination, seq, status, topic, key, size, attempts, replays, coalesce(last_error, '') AS last_error, ` +
-	timeSQL + ` AS time, created_at, sent_at, deliver_at, expires_at, lane`
+	timeSQL + ` AS time, created_at, sent_at, deliver_at, expires_at, lane, ` + reasonSQL + ` AS reason`
 
 func (m *Message) fields() []any {
 	return []any{&m.ID, &m.Destination, &m.Seq, &m.Status, &m.Topic, &m.Key, &m.Size, &m.Attempts, &m.Replays, &m.LastError,
-		instant{&m.Time}, instant{&m.CreatedAt}, instant{&m.SentAt}, instant{&m.DeliverAt}, instant{&m.ExpiresAt}, &m.lane}
+		instant{&m.Time}, instant{&m.CreatedAt}, instant{&m.SentAt}, instant{&m.DeliverAt}, instant{&m.ExpiresAt}, &m.Lane, &m.Reason}
 }
 
 // PostgreSQL has infinities and years that JSON cannot write. These stand in.

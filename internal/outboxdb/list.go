@@ -1,4 +1,4 @@
-package admin
+package outboxdb
 
 import (
 	"cmp"
@@ -51,7 +51,7 @@ func parsePosition(text string) (p position, err error) {
 	}
 	_, _ = fmt.Sscanf(text, positionFormat, &p.final, &p.micros, &p.seq)
 	if p.String() != text || p.micros < earliest.UnixMicro() || p.micros > latest.UnixMicro() {
-		return p, invalid("%.60q does not continue a list: expected the value that the page before gave", text)
+		return p, Invalid("%.60q does not continue a list: expected the value that the page before gave", text)
 	}
 	return p, nil
 }
@@ -84,8 +84,8 @@ type candidate struct {
 // List returns up to limit messages: the unfinished ones, then the final ones,
 // each newest first. after is empty, or the Next of the page before. A limit of
 // 0 means 50. A filter with ids has only one page.
-func (a *Admin) List(ctx context.Context, f Filter, after string, limit int) (*Page, error) {
-	f, err := f.cleaned()
+func (s Store) List(ctx context.Context, f Filter, after string, limit int) (*Page, error) {
+	f, err := f.Cleaned()
 	if err != nil {
 		return nil, err
 	}
@@ -93,39 +93,77 @@ func (a *Admin) List(ctx context.Context, f Filter, after string, limit int) (*P
 	if err != nil {
 		return nil, err
 	}
-	if limit < 0 || limit > maxPage {
-		return nil, invalid("a page of %d is not possible: expected 1 to %d", limit, maxPage)
+	if limit, err = pageSize(limit); err != nil {
+		return nil, err
 	}
 	if len(f.IDs) > 0 {
-		messages, _, err := a.byID(ctx, f)
-		return &Page{Messages: messages}, err
+		return s.byID(ctx, f)
 	}
-	destinations, err := a.destinationsOf(ctx, f.Destination)
+	destinations, err := s.destinationsOf(ctx, f.Destination)
 	if err != nil {
 		return nil, err
 	}
-	return a.page(ctx, f, destinations, from, cmp.Or(limit, defaultPage))
+	return s.page(ctx, f, destinations, from, limit)
 }
 
-// byID also returns each message's reason.
-func (a *Admin) byID(ctx context.Context, f Filter) (messages []Message, reasons []string, err error) {
-	messages = []Message{}
-	err = a.transact(ctx, reading, func(b *pgx.Batch) {
+func pageSize(limit int) (int, error) {
+	if limit < 0 || limit > maxPage {
+		return 0, Invalid("a page of %d is not possible: expected 1 to %d", limit, maxPage)
+	}
+	return cmp.Or(limit, defaultPage), nil
+}
+
+func (s Store) byID(ctx context.Context, f Filter) (*Page, error) {
+	page := &Page{Messages: []Message{}}
+	return page, s.read(ctx, func(b *pgx.Batch) {
 		var m Message
-		var reason string
 		// OFFSET 0 leaves the primary key as the only way in.
-		eachRow(b.Queue(`SELECT `+messageColumns+`, `+reasonSQL+`
-			FROM (SELECT * FROM outbox.messages WHERE id = ANY (@ids::uuid[]) OFFSET 0) m
-			WHERE `+f.where()+` ORDER BY seq DESC`, f.args("")),
-			append(m.fields(), &reason), func() { messages, reasons = append(messages, m), append(reasons, reason) })
+		eachRow(b.Queue(`SELECT `+messageColumns+` FROM (SELECT * FROM outbox.messages WHERE id = ANY (@ids::uuid[]) OFFSET 0) m
+			WHERE `+f.where()+` ORDER BY seq DESC`, f.args("")), m.fields(), func() { page.Messages = append(page.Messages, m) })
 	})
-	return messages, reasons, err
+}
+
+// EachUnfinished calls fn with the unfinished messages that match, in no order.
+// Unless most is 0, it stops at that many of each destination and stuck status.
+func (s Store) EachUnfinished(ctx context.Context, f Filter, most int, fn func(*Message)) error {
+	destinations, err := s.destinationsOf(ctx, f.Destination)
+	if err != nil {
+		return err
+	}
+	tail := `OFFSET 0`
+	if most > 0 {
+		tail = fmt.Sprint(`ORDER BY lane LIMIT `, most)
+	}
+	return s.read(ctx, func(b *pgx.Batch) {
+		var m Message
+		for _, destination := range destinations {
+			for _, status := range Unfinished {
+				if f.Wants(status) {
+					eachRow(b.Queue(f.unfinishedSQL(status, tail), f.args(destination)), m.fields(), func() { fn(&m) })
+				}
+			}
+		}
+	})
+}
+
+// EachFinalPage calls fn with the final messages that match, until it returns
+// false. Each page is a transaction, so that none holds a snapshot for long.
+func (s Store) EachFinalPage(ctx context.Context, f Filter, fn func([]Message) bool) error {
+	destinations, err := s.destinationsOf(ctx, f.Destination)
+	for from := finalStart; err == nil; {
+		var page *Page
+		if page, err = s.page(ctx, f, destinations, from, searchBudget); err != nil || !fn(page.Messages) || page.Next == "" {
+			break
+		}
+		from, err = parsePosition(page.Next)
+	}
+	return err
 }
 
 // page takes the first rows of every index range that may hold matches, and merges them.
-func (a *Admin) page(ctx context.Context, f Filter, destinations []string, from position, limit int) (*Page, error) {
+func (s Store) page(ctx context.Context, f Filter, destinations []string, from position, limit int) (*Page, error) {
 	var found []candidate
-	err := a.transact(ctx, reading, func(b *pgx.Batch) {
+	err := s.read(ctx, func(b *pgx.Batch) {
 		var c candidate
 		keep := func() {
 			c.at = f.positionOf(&c.Message)
@@ -134,10 +172,10 @@ func (a *Admin) page(ctx context.Context, f Filter, destinations []string, from 
 		for i, destination := range destinations {
 			args := f.args(destination)
 			args["limit"], args["budget"], args["open_seq"] = limit+1, searchBudget, from.seq
-			for _, status := range unfinishedStatuses {
-				if f.wants(status) && !from.final {
+			for _, status := range Unfinished {
+				if f.Wants(status) && !from.final {
 					sql := f.unfinishedSQL(status, `AND seq < @open_seq ORDER BY seq DESC LIMIT @limit`)
-					eachRow(b.Queue(sql, args), append(c.fields(), nil), func() { c.matches, c.last = true, false; keep() })
+					eachRow(b.Queue(sql, args), c.fields(), func() { c.matches, c.last = true, false; keep() })
 				}
 			}
 			if f.Key != nil && i > 0 {
@@ -175,23 +213,7 @@ func (a *Admin) page(ctx context.Context, f Filter, destinations []string, from 
 	return page, nil
 }
 
-const searchedColumns = `id, destination, seq, status, topic, key, size, attempts, replays, last_error,
-	created_at, sent_at, closed_at, deliver_at, expires_at, lane`
-
-// The index on keys is divided into eras of seqs. This steps back through
-// those that have rows, and looks for the key in each.
-const finalOfKeySQL = `
-	WITH RECURSIVE eras (era) AS (
-		SELECT (@seq::bigint >> 18) + 1
-		UNION ALL
-		SELECT (SELECT seq >> 18 FROM outbox.messages WHERE ` + isFinal + ` AND key IS NOT NULL AND seq >> 18 < era
-		        ORDER BY seq >> 18 DESC LIMIT 1)
-		FROM eras WHERE era IS NOT NULL
-	)
-	SELECT m.* FROM eras, LATERAL (
-		SELECT ` + searchedColumns + ` FROM outbox.messages
-		WHERE ` + isFinal + ` AND seq >> 18 = era AND key = @key::text AND seq < @seq::bigint
-		ORDER BY seq DESC LIMIT @budget::bigint) m`
+var searchedColumns, finalOfKeySQL = statement("searched_columns"), statement("final_of_key")
 
 // finalSQL gives a statement for each index range that the filter needs. Each
 // returns its first matches, and the row at which its budget ran out.
@@ -215,14 +237,14 @@ func (f Filter) finalSQL() (statements []string) {
 			` ORDER BY ` + timeSQL + ` DESC, seq DESC`)
 	}
 	switch {
-	case !slices.ContainsFunc(finalStatuses, f.wants):
+	case !slices.ContainsFunc(finalStatuses, f.Wants):
 	case f.Key != nil:
 		search(finalOfKeySQL)
-	case f.wants("sent"):
+	case f.Wants("sent"):
 		searchByTime(isFinal)
 	default:
 		for _, status := range finalStatuses {
-			if f.wants(status) {
+			if f.Wants(status) {
 				searchByTime(`status = '` + status + `'`)
 			}
 		}

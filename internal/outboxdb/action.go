@@ -1,4 +1,4 @@
-package admin
+package outboxdb
 
 import (
 	"context"
@@ -7,14 +7,12 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
-
-	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
 
 // Verb is a kind of action.
 type Verb string
 
-// The verbs that Preview takes.
+// The verbs that change messages.
 const (
 	Retry   Verb = "retry"
 	Discard Verb = "discard"
@@ -27,17 +25,18 @@ type Operator struct {
 	Reason string
 }
 
-func (o Operator) check(verb Verb) error {
+// Check refuses what cannot go on record for this verb.
+func (o Operator) Check(verb Verb) error {
 	const maxName, maxReason = 255, 2000
 	switch {
 	case strings.TrimSpace(o.Name) == "":
-		return invalid("the operator's name is empty: it goes on record")
+		return Invalid("the operator's name is empty: it goes on record")
 	case verb == Discard && strings.TrimSpace(o.Reason) == "":
-		return invalid("a discard needs a reason: it goes on record")
+		return Invalid("a discard needs a reason: it goes on record")
 	case len(o.Name) > maxName || len(o.Reason) > maxReason:
-		return invalid("the name may have %d bytes and the reason %d: shorten them", maxName, maxReason)
+		return Invalid("the name may have %d bytes and the reason %d: shorten them", maxName, maxReason)
 	}
-	return checkText(o.Name, o.Reason)
+	return CheckText(o.Name, o.Reason)
 }
 
 // Action is a row of outbox.actions.
@@ -51,7 +50,8 @@ type Action struct {
 
 func (a *Action) fields() []any { return []any{instant{&a.At}, &a.Verb, &a.Actor, &a.Role, &a.Reason} }
 
-func (a *Action) by() string {
+// By says who did it, and why.
+func (a *Action) By() string {
 	if a.Actor == "" {
 		return "by hand"
 	}
@@ -85,14 +85,15 @@ const resumeSQL = `
 
 // Pause stops every relay from claiming the destination's messages, and
 // returns once their claims have ended. It reports false if it was paused already.
-func (a *Admin) Pause(ctx context.Context, destination string, by Operator) (changed bool, err error) {
-	if changed, err = a.toggle(ctx, pauseSQL, destination, by); err != nil {
+func (s Store) Pause(ctx context.Context, destination string, by Operator) (changed bool, err error) {
+	if changed, err = s.toggle(ctx, pauseSQL, destination, by); err != nil {
 		return false, err
 	}
-	// A relay that has not seen the pause claims with an old generation. One
-	// lane at a time, since relays need the locks of the others to finish.
-	for lane := range outboxdb.Lanes {
-		err := a.transact(ctx, writing, func(b *pgx.Batch) {
+	// Raising a lane's generation waits for the claim that holds it, and voids the
+	// next claim of a relay that has not seen the pause. Each lane has its own
+	// transaction, since relays need the locks of the others to finish.
+	for lane := range Lanes {
+		err := s.write(ctx, func(b *pgx.Batch) {
 			b.Queue(`UPDATE outbox.lanes SET generation = generation + 1 WHERE destination = $1 AND lane = $2`, destination, lane)
 		})
 		if err != nil {
@@ -103,23 +104,29 @@ func (a *Admin) Pause(ctx context.Context, destination string, by Operator) (cha
 }
 
 // Resume ends a pause. It reports false if there was none.
-func (a *Admin) Resume(ctx context.Context, destination string, by Operator) (changed bool, err error) {
-	return a.toggle(ctx, resumeSQL, destination, by)
+func (s Store) Resume(ctx context.Context, destination string, by Operator) (changed bool, err error) {
+	return s.toggle(ctx, resumeSQL, destination, by)
 }
 
-func (a *Admin) toggle(ctx context.Context, sql, destination string, by Operator) (changed bool, err error) {
+func (s Store) toggle(ctx context.Context, sql, destination string, by Operator) (changed bool, err error) {
 	if destination == "" {
-		return false, invalid("name a destination")
+		return false, Invalid("name a destination")
 	}
-	if err := checkText(destination); err != nil {
+	if err := CheckText(destination); err != nil {
 		return false, err
 	}
-	if err := by.check(""); err != nil {
+	if err := by.Check(""); err != nil {
 		return false, err
 	}
-	err = a.transact(ctx, writing, func(b *pgx.Batch) {
+	err = s.write(ctx, func(b *pgx.Batch) {
 		oneRow(b.Queue(sql, destination, by.Name, by.Reason), &changed)
-		b.Queue(`NOTIFY outbox`)
+		b.Queue(`NOTIFY ` + doorbellChannel)
 	})
 	return changed && err == nil, err
+}
+
+// Paused returns the pause that a destination is under, or nil.
+func (s Store) Paused(ctx context.Context, destination string) (paused *Action, err error) {
+	err = s.read(ctx, func(b *pgx.Batch) { queuePause(b, destination, &paused) })
+	return paused, err
 }

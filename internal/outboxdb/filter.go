@@ -1,6 +1,7 @@
-package admin
+package outboxdb
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 	"time"
@@ -21,14 +22,14 @@ type Filter struct {
 	Key         *string   `json:"key,omitempty"`
 	Since       time.Time `json:"since,omitzero"` // Message.Time is at or after this
 	Until       time.Time `json:"until,omitzero"` // and before this
-	// Reason is exactly that of a Group.
+	// Reason is exactly that of a Message.
 	Reason *string `json:"reason,omitempty"`
-	// Error is any part of the last error or of its Group's reason, in any case.
+	// Error is any part of the last error or of its Reason, in any case.
 	Error string `json:"error,omitempty"`
 }
 
-// narrowsIDs tells whether a message that exists can fail the filter, whatever its status.
-func (f Filter) narrowsIDs() bool {
+// NarrowsIDs tells whether a message that exists can fail the filter, whatever its status.
+func (f Filter) NarrowsIDs() bool {
 	return f.Destination != "" || f.Topic != "" || f.Key != nil || !f.Since.IsZero() || !f.Until.IsZero() || f.Reason != nil || f.Error != ""
 }
 
@@ -36,35 +37,28 @@ func (f Filter) narrowsIDs() bool {
 func ParseID(text string) (string, error) {
 	id, err := uuid.Parse(strings.Trim(text, " \t\r\n\"',\uFEFF"))
 	if err != nil {
-		return "", invalid("%.60q is not a message id: expected a UUID", text)
+		return "", Invalid("%.60q is not a message id: expected a UUID", text)
 	}
 	return id.String(), nil
 }
 
-// checkText refuses what a text column cannot hold.
-func checkText(texts ...string) error {
+// CheckText refuses what a text column cannot hold.
+func CheckText(texts ...string) error {
 	for _, text := range texts {
 		if !utf8.ValidString(text) || strings.Contains(text, "\x00") {
-			return invalid("%.60q is not valid: expected UTF-8 with no zero byte", text)
+			return Invalid("%.60q is not valid: expected UTF-8 with no zero byte", text)
 		}
 	}
 	return nil
 }
 
-func orEmpty(text *string) string {
-	if text == nil {
-		return ""
-	}
-	return *text
-}
-
-// cleaned checks the filter, and returns it with its ids and statuses in their usual form.
-func (f Filter) cleaned() (Filter, error) {
+// Cleaned checks the filter, and returns it with its ids and statuses in their usual form.
+func (f Filter) Cleaned() (Filter, error) {
 	if len(f.IDs) > maxIDs {
-		return f, invalid("%d ids are over the limit of %d: give fewer, or use a filter", len(f.IDs), maxIDs)
+		return f, Invalid("%d ids are over the limit of %d: give fewer, or use a filter", len(f.IDs), maxIDs)
 	}
 	if !f.Until.IsZero() && !f.Since.Before(f.Until) {
-		return f, invalid("the time range is empty: since must be before until")
+		return f, Invalid("the time range is empty: since must be before until")
 	}
 	var ids, statuses []string
 	for _, text := range f.IDs {
@@ -77,22 +71,23 @@ func (f Filter) cleaned() (Filter, error) {
 	for _, text := range f.Statuses {
 		status := strings.ToLower(strings.TrimSpace(text))
 		if !slices.Contains(Statuses, status) {
-			return f, invalid("%.60q is not a status: expected one of %s", text, strings.Join(Statuses, ", "))
+			return f, Invalid("%.60q is not a status: expected one of %s", text, strings.Join(Statuses, ", "))
 		}
 		statuses = append(statuses, status)
 	}
 	slices.Sort(ids)
 	f.IDs, f.Statuses = slices.Compact(ids), statuses
-	return f, checkText(f.Destination, f.Topic, f.Error, orEmpty(f.Key), orEmpty(f.Reason))
+	return f, CheckText(f.Destination, f.Topic, f.Error, *cmp.Or(f.Key, new("")), *cmp.Or(f.Reason, new("")))
 }
 
-func (f Filter) wants(status string) bool {
+// Wants tells whether the filter admits a status.
+func (f Filter) Wants(status string) bool {
 	return len(f.Statuses) == 0 || slices.Contains(f.Statuses, status)
 }
 
 // where is the filter as a condition on outbox.messages, for use with args.
-// The concatenations keep it from suggesting an index: each statement names
-// its own range.
+// No index can serve a column with an empty text appended, so each statement
+// reads the index range that it names itself.
 func (f Filter) where() string {
 	sql := `true`
 	add := func(set bool, condition string) {
@@ -124,7 +119,7 @@ const keyLane = `(hashtext(@key::text COLLATE "C") & 31)::smallint`
 // partial index. tail may add conditions, an order and a limit; for pending
 // rows it applies to each lane.
 func (f Filter) unfinishedSQL(status, tail string) string {
-	sql := `SELECT ` + messageColumns + `, ` + reasonSQL + ` FROM outbox.messages
+	sql := `SELECT ` + messageColumns + ` FROM outbox.messages
 		WHERE destination = @destination AND status = '` + status + `' AND ` + f.where()
 	switch {
 	case status == "pending" && f.Key == nil:

@@ -1,0 +1,84 @@
+package outboxdb
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+)
+
+// BlockedKey is a key that has held messages.
+type BlockedKey struct {
+	Destination string    `json:"destination"`
+	Key         string    `json:"key"`
+	Held        Count     `json:"held"`
+	Since       time.Time `json:"since"` // when the first held message was written
+	// Blocker is the retrying or dead message that they wait for. It is nil once
+	// that has gone, while the relays work through the held ones.
+	Blocker *Message `json:"blocker"`
+}
+
+const heldCap = 1000
+
+// BlockedKeys returns up to limit keys (0 means 50) that have held messages,
+// the longest blocked first, and whether there are more. It chooses among 1,000
+// keys of each destination. An empty name means all destinations.
+func (s Store) BlockedKeys(ctx context.Context, destination string, limit int) (keys []BlockedKey, more bool, err error) {
+	if limit, err = pageSize(limit); err != nil {
+		return nil, false, err
+	}
+	destinations, err := s.destinationsOf(ctx, destination)
+	if err != nil {
+		return nil, false, err
+	}
+	keys = []BlockedKey{}
+	err = s.read(ctx, func(b *pgx.Batch) {
+		for _, name := range destinations {
+			k := BlockedKey{Destination: name}
+			eachRow(b.Queue(heldKeysSQL, name, BeforeAllKeys.Lane, "", keyCap+1),
+				[]any{nil, &k.Key, instant{&k.Since}}, func() { keys = append(keys, k) })
+		}
+	})
+	if err != nil {
+		return nil, false, err
+	}
+	slices.SortStableFunc(keys, func(x, y BlockedKey) int { return x.Since.Compare(y.Since) })
+	if len(keys) > limit {
+		keys, more = keys[:limit], true
+	}
+	err = s.read(ctx, func(b *pgx.Batch) {
+		for i := range keys {
+			k := &keys[i]
+			queueBlocker(b, k.Destination, k.Key, listStart.seq, &k.Blocker)
+			queueHeld(b, k.Destination, k.Key, 0, &k.Held)
+		}
+	})
+	return keys, more, err
+}
+
+func ofKey(status string) string {
+	return ` FROM outbox.messages
+		WHERE destination = @destination AND status = '` + status + `' AND lane = ` + keyLane + ` AND key = @key::text`
+}
+
+// queueBlocker finds the key's first retrying or dead message before a seq.
+func queueBlocker(b *pgx.Batch, destination, key string, before int64, blocker **Message) {
+	for _, status := range []string{"retrying", "dead"} {
+		m := &Message{}
+		eachRow(b.Queue(`SELECT `+messageColumns+ofKey(status)+` AND seq < @seq ORDER BY seq LIMIT 1`,
+			pgx.NamedArgs{"destination": destination, "key": key, "seq": before}), m.fields(), func() {
+			if *blocker == nil || m.Seq < (*blocker).Seq {
+				*blocker = m
+			}
+		})
+	}
+}
+
+// queueHeld counts the key's held messages after a seq.
+func queueHeld(b *pgx.Batch, destination, key string, after int64, held *Count) {
+	var n int64
+	eachRow(b.Queue(`SELECT count(*) FROM (SELECT`+ofKey("held")+` AND seq > @seq ORDER BY seq LIMIT @limit) capped`,
+		pgx.NamedArgs{"destination": destination, "key": key, "seq": after, "limit": heldCap + 1}),
+		[]any{&n}, func() { *held = capped(n, heldCap) })
+}

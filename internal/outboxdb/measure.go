@@ -1,0 +1,120 @@
+package outboxdb
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/jackc/pgx/v5"
+)
+
+// What Measure reads of one destination, at most.
+const (
+	laneSample = 500    // pending rows at each end of a lane
+	CountCap   = 10_000 // rows of each other status
+	keyCap     = 1000   // blocked keys
+)
+
+// Count is a number of rows that may not be exact.
+type Count struct {
+	N         int64 `json:"count"`
+	Capped    bool  `json:"capped"`    // counting stopped here, so there may be more
+	Estimated bool  `json:"estimated"` // from a sample, or the table's statistics
+}
+
+// String gives 1,200 or 10,000+ or ~52,000.
+func (c Count) String() string {
+	switch {
+	case c.Estimated:
+		return "~" + humanize.Comma(c.N)
+	case c.Capped:
+		return humanize.Comma(c.N) + "+"
+	}
+	return humanize.Comma(c.N)
+}
+
+// capped takes a count that stopped at one more than most.
+func capped(n, most int64) Count { return Count{N: min(n, most), Capped: n > most} }
+
+// Measure is what the database says of one destination.
+type Measure struct {
+	Service
+	Counts      map[string]Count         // has each of Statuses
+	Waited      map[string]time.Duration // the longest wait among the rows counted, by unfinished status
+	BlockedKeys Count
+	LastSent    time.Time
+	// UnfinishedRate is how many of the unfinished rows were written a second, over the last minute.
+	UnfinishedRate float64
+	// In the last Window, a minute at most, Sent rows were sent, and Written of
+	// the final rows were written. It is 0 if there are no final rows.
+	Window        time.Duration
+	Sent, Written int64
+}
+
+var pendingRateSQL, newestFinalSQL, waitingSince = statement("pending_rate"), statement("newest_final"), statement("waiting_since")
+
+// Measure reads these destinations in one snapshot. It also returns the time,
+// and up to 100 destinations that have ever had a relay.
+func (s Store) Measure(ctx context.Context, destinations []string) (measures []Measure, now time.Time, served []string, err error) {
+	measures = make([]Measure, len(destinations))
+	err = s.read(ctx, func(b *pgx.Batch) {
+		var name string
+		oneRow(b.Queue(`SELECT now()`), instant{&now})
+		eachRow(b.Queue(destinationsIn("lanes", `true`), maxDestinations), []any{&name}, func() { served = append(served, name) })
+		for i, destination := range destinations {
+			measures[i].queueCounts(b, destination)
+			measures[i].queueSent(b, destination)
+			measures[i].Service.queue(b, destination)
+		}
+	})
+	return measures, now, served, err
+}
+
+func (m *Measure) queueCounts(b *pgx.Batch, destination string) {
+	m.Counts, m.Waited = map[string]Count{}, map[string]time.Duration{}
+	var (
+		pending   Count
+		waited    time.Duration
+		n, recent int64
+	)
+	floors := ZeroFloors()
+	lanes, seqs, _ := columns(floors[:])
+	eachRow(b.Queue(pendingSQL, destination, lanes, seqs, laneSample), []any{&pending.N, &pending.Estimated, &waited},
+		func() { m.Counts["pending"], m.Waited["pending"] = pending, waited })
+	oneRow(b.Queue(pendingRateSQL, destination, laneSample), &m.UnfinishedRate)
+	for _, status := range Statuses {
+		if status == "pending" || status == "sent" {
+			continue
+		}
+		sql := `SELECT count(*), ` + longestWait + `, count(*) FILTER (WHERE created_at > now() - interval '1 minute')` +
+			firstOf(status, `created_at, `+waitingSince+` AS since`)
+		eachRow(b.Queue(sql, destination, CountCap+1), []any{&n, &waited, &recent}, func() {
+			if m.Counts[status] = capped(n, CountCap); slices.Contains(Unfinished, status) {
+				m.Waited[status] = waited
+				m.UnfinishedRate += float64(recent) / time.Minute.Seconds()
+			}
+		})
+	}
+	eachRow(b.Queue(`SELECT count(*) FROM (`+heldKeysSQL+`) keys`, destination, BeforeAllKeys.Lane, "", keyCap+1),
+		[]any{&n}, func() { m.BlockedKeys = capped(n, keyCap) })
+}
+
+// queueSent counts the sent rows, or takes the planner's estimate if there are too many.
+func (m *Measure) queueSent(b *pgx.Batch, destination string) {
+	var final, sent int64
+	var plans []struct {
+		Plan struct {
+			Rows float64 `json:"Plan Rows"`
+		}
+	}
+	oneRow(b.Queue(newestFinalSQL, destination, CountCap+1), &final, &sent, instant{&m.LastSent}, &m.Window, &m.Sent, &m.Written)
+	eachRow(b.Queue(`EXPLAIN (FORMAT JSON) SELECT FROM outbox.messages WHERE destination = $1 AND status = 'sent'`, destination), []any{&plans}, func() {
+		if m.Counts["sent"] = (Count{N: sent}); final > CountCap {
+			m.Counts["sent"] = Count{N: max(sent, int64(plans[0].Plan.Rows)), Estimated: true}
+		}
+		if final > 0 {
+			m.Window = max(m.Window, 10*time.Millisecond)
+		}
+	})
+}

@@ -1,0 +1,1 @@
+status IN ('sent', 'discarded', 'expired', 'unconfirmed')
