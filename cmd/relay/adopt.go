@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/adopt"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
 
 func adoptCommand() *cobra.Command {
@@ -76,7 +77,7 @@ func printAdoption(cmd *cobra.Command, request adopt.Request) error {
 		return err
 	}
 	defer pool.Close()
-	script, err := adopt.SQL(ctx, pool, request)
+	script, err := adopt.SQL(ctx, outboxdb.New(pool, outboxdb.DefaultSchema), request)
 	if err != nil {
 		return err
 	}

@@ -1,38 +1,24 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"time"
 
-	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/outboxrelay/outbox-relay/internal/config"
 	"github.com/outboxrelay/outbox-relay/internal/migrate"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
 
-// newPool makes a small pool that also works through a transaction pooler. It
-// does not connect. The name shows in pg_stat_activity.
+// newPool does not connect. The name shows in pg_stat_activity.
 func newPool(url *config.Secret, name string) (*pgxpool.Pool, error) {
 	text, _, err := url.Postgres()
 	if err != nil {
 		return nil, err
 	}
-	poolConfig, err := pgxpool.ParseConfig(text)
-	if err != nil {
-		return nil, fmt.Errorf("%s is not valid", url.Source()) // pgx would quote it
-	}
-	poolConfig.MaxConns, poolConfig.MinConns, poolConfig.MaxConnIdleTime = 2, 0, time.Minute
-	poolConfig.PingTimeout = 5 * time.Second
-	poolConfig.BeforeConnect = url.RefreshLogin
-	conn := poolConfig.ConnConfig
-	conn.ConnectTimeout = cmp.Or(conn.ConnectTimeout, 10*time.Second)
-	conn.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
-	conn.RuntimeParams["application_name"] = name
-	conn.RuntimeParams["client_encoding"] = "UTF8"
-	return pgxpool.NewWithConfig(context.Background(), poolConfig)
+	return outboxdb.Address{URL: text, BeforeConnect: url.RefreshLogin}.CommandPool(name)
 }
 
 // connect opens the database at url, and checks that it has the schema

@@ -5,9 +5,7 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"time"
 
-	"github.com/jackc/pgx/v5"
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/config"
@@ -49,16 +47,18 @@ func applySchema(ctx context.Context, out io.Writer, schema string) error {
 	if err != nil {
 		return err
 	}
-	connConfig.ConnectTimeout = cmp.Or(connConfig.ConnectTimeout, 10*time.Second)
-	connConfig.RuntimeParams["application_name"] = cmp.Or(connConfig.RuntimeParams["application_name"], "relay migrate")
-	connConfig.DefaultQueryExecMode = pgx.QueryExecModeExec // prepares nothing, for a transaction pooler
-	conn, err := pgx.ConnectConfig(ctx, connConfig)
+	pool, err := newPool(&database.URL, cmp.Or(connConfig.RuntimeParams["application_name"], "relay migrate"))
+	if err != nil {
+		return err
+	}
+	defer pool.Close()
+	conn, err := pool.Acquire(ctx)
 	if err != nil {
 		return fmt.Errorf("%s: %w", database.URL.Source(), err)
 	}
-	defer func() { _ = conn.Close(ctx) }()
+	defer conn.Release()
 
-	applied, err := migrate.Apply(ctx, conn, schema, log)
+	applied, err := migrate.Apply(ctx, conn.Conn(), schema, log)
 	for _, name := range applied {
 		_, _ = fmt.Fprintln(out, "Applied", name)
 	}

@@ -4,16 +4,14 @@ import (
 	"cmp"
 	"context"
 	"crypto/sha256"
-	_ "embed"
 	"errors"
 	"fmt"
 	"slices"
 	"strings"
-	"text/template"
-	"unicode"
-	"unicode/utf8"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
 
 // Request says which table to adopt, and how.
@@ -40,42 +38,32 @@ var byteaAsText = map[string]string{
 	"hex":             `encode(%s, 'hex')`,
 }
 
-//go:embed trigger.sql.tmpl
-var templateText string
-
-var templates = template.Must(template.New("script").Parse(templateText))
-
-// trigger holds SQL, with every name and literal already quoted.
-type trigger struct {
-	Table, Name, Function, Body                                  string
-	ID, Destination, Topic, Key, Payload, PayloadBinary, Headers string
-	// TextID and Route are set if each row needs that column checked.
-	TextID, Route string
-}
+type trigger struct{ outboxdb.Trigger }
 
 // SQL returns a script that installs the trigger. It only reads the catalog.
-func SQL(ctx context.Context, db Querier, r Request) (string, error) {
-	t, err := inspect(ctx, db, r.Table)
+func SQL(ctx context.Context, db *outboxdb.DB, r Request) (string, error) {
+	found, err := db.TableToAdopt(ctx, r.Table)
 	if err != nil {
 		return "", err
 	}
+	t := table{found}
 	destination := cmp.Or(strings.TrimSpace(r.Destination), "default")
 	if len(destination) > 255 {
 		return "", errors.New("the destination is over the limit of 255 bytes")
 	}
 	// One trigger for each table and destination, within 63 bytes.
-	digest := sha256.Sum256([]byte(t.name + "\x00" + destination))
-	name := fmt.Sprintf("%s_to_outbox_%x", strings.ToValidUTF8(t.name[:min(len(t.name), 44)], ""), digest[:4])
-	g := trigger{
-		Table: t.String(), Name: pgx.Identifier{name}.Sanitize(), Function: pgx.Identifier{t.schema, name}.Sanitize(),
+	digest := sha256.Sum256([]byte(t.Name + "\x00" + destination))
+	name := fmt.Sprintf("%s_to_outbox_%x", strings.ToValidUTF8(t.Name[:min(len(t.Name), 44)], ""), digest[:4])
+	g := trigger{outboxdb.Trigger{
+		Table: t.String(), Name: pgx.Identifier{name}.Sanitize(), Function: pgx.Identifier{t.Schema, name}.Sanitize(),
 		Destination: literal(destination), Payload: "NULL", PayloadBinary: "NULL", Headers: "NULL",
-	}
+	}}
 	key, keyErr := t.column(r.KeyColumn, "the key", scalarTypes)
 	g.Key = key.text()
 	if err := errors.Join(g.setID(t, r), g.setTopic(t, r), keyErr, g.setPayload(t, r), g.setHeaders(t, r)); err != nil {
 		return "", err
 	}
-	return g.script()
+	return db.TriggerScript(g.Trigger)
 }
 
 func (g *trigger) setID(t table, r Request) error {
@@ -159,26 +147,6 @@ func (g *trigger) setHeaders(t table, r Request) error {
 	}
 	g.Headers = "jsonb_object(ARRAY[" + strings.Join(pairs, ", ") + "])"
 	return err
-}
-
-func (g *trigger) script() (string, error) {
-	// A line break would end a comment, and an escape would reach the terminal.
-	for _, sql := range []string{g.Table, g.ID, g.Destination, g.Topic, g.Key, g.Payload, g.PayloadBinary, g.Headers} {
-		if !utf8.ValidString(sql) || strings.ContainsFunc(sql, func(r rune) bool { return !unicode.IsGraphic(r) }) {
-			return "", fmt.Errorf("a name in %q has a character that cannot be printed; rename it", sql)
-		}
-	}
-	var body, script strings.Builder
-	if err := templates.ExecuteTemplate(&body, "body", g); err != nil {
-		return "", err
-	}
-	quote := "$body$"
-	for strings.Contains(body.String(), quote) {
-		quote = "$_" + quote[1:]
-	}
-	g.Body = quote + body.String() + quote
-	err := templates.Execute(&script, g)
-	return script.String(), err
 }
 
 // literal reads the same whatever standard_conforming_strings is.

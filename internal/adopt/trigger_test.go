@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
 )
 
@@ -22,14 +23,18 @@ const (
 
 type database struct {
 	*testing.T
-	conn *pgx.Conn
+	conn   *pgx.Conn
+	outbox *outboxdb.DB
 }
 
 func open(t *testing.T, url string) database {
 	conn, err := pgx.Connect(t.Context(), url)
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = conn.Close(context.Background()) })
-	return database{t, conn}
+	pool, err := outboxdb.Address{URL: url}.CommandPool("test")
+	require.NoError(t, err)
+	t.Cleanup(pool.Close)
+	return database{t, conn, outboxdb.New(pool, outboxdb.DefaultSchema)}
 }
 
 func newDatabase(t *testing.T, setup string) database {
@@ -65,7 +70,7 @@ func (db database) messages(columns string) []string {
 
 func (db database) script(r Request) string {
 	db.Helper()
-	script, err := SQL(db.Context(), db.conn, r)
+	script, err := SQL(db.Context(), db.outbox, r)
 	require.NoError(db, err)
 	return script
 }
@@ -224,7 +229,7 @@ func TestRefusals(t *testing.T) {
 	} {
 		r := usual("e")
 		change(&r)
-		script, err := SQL(t.Context(), db.conn, r)
+		script, err := SQL(t.Context(), db.outbox, r)
 		assert.ErrorContains(t, err, want)
 		assert.Empty(t, script)
 	}

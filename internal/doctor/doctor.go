@@ -10,15 +10,13 @@ import (
 	"slices"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
 const (
-	connectTimeout = 10 * time.Second
 	// The server gives up first, so that the connection survives for the next check.
 	statementTimeout = 10 * time.Second
 	checkTimeout     = 15 * time.Second
@@ -50,7 +48,8 @@ var usualLimits = limits{transactionTime: 5 * time.Minute, transactionAge: 1_000
 // exam gathers the findings of one run.
 type exam struct {
 	Patient
-	conn     *pgx.Conn
+	db       *outboxdb.DB
+	lost     bool // the connection broke or froze
 	routes   []sinks.Route
 	check    string // the one under way
 	findings []sinks.Finding
@@ -63,7 +62,7 @@ func Examine(ctx context.Context, patient Patient) []sinks.Finding {
 	for _, topic := range e.Topics {
 		e.routes = append(e.routes, sinks.Route{Topic: topic})
 	}
-	if e.Database.URL != "" && e.connect(ctx) {
+	if e.Database.URL != "" {
 		e.examineDatabase(ctx)
 	}
 	if e.Sink != nil {
@@ -73,7 +72,18 @@ func Examine(ctx context.Context, patient Patient) []sinks.Finding {
 }
 
 func (e *exam) examineDatabase(ctx context.Context) {
-	defer func() { _ = e.conn.Close(ctx) }()
+	e.check = "database"
+	pool, err := e.Database.DoctorPool()
+	if err != nil {
+		e.fail("Correct RELAY_DATABASE_URL.", "the address is not valid")
+		return
+	}
+	defer pool.Close()
+	if err := pool.AcquireFunc(ctx, func(*pgxpool.Conn) error { return nil }); err != nil {
+		e.fail(connectFix(err), "%s", oneLine(err))
+		return
+	}
+	e.db = outboxdb.New(pool, outboxdb.DefaultSchema)
 	e.run(ctx, "database", e.version)
 	e.run(ctx, "grants", e.grants)
 	migrated := e.run(ctx, "schema", e.schema)
@@ -107,39 +117,27 @@ func (e *exam) examineBroker(ctx context.Context) {
 var errUnmigrated = errors.New("unmigrated")
 
 // run gives a check a read-only transaction, and reports whether it got through.
-func (e *exam) run(ctx context.Context, name string, check func(context.Context, pgx.Tx) error) bool {
-	if e.conn.IsClosed() {
+func (e *exam) run(ctx context.Context, name string, check func(context.Context, outboxdb.Exam) error) bool {
+	if e.lost {
 		return false // the check that lost it has said so
 	}
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
 	e.check = name
-	err := pgx.BeginTxFunc(ctx, e.conn, pgx.TxOptions{AccessMode: pgx.ReadOnly, IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
-		if _, err := tx.Exec(ctx, fmt.Sprintf(`SET LOCAL jit = off; SET LOCAL lock_timeout = '2s'; SET LOCAL statement_timeout = %d`,
-			statementTimeout.Milliseconds())); err != nil {
-			return err
-		}
-		return check(ctx, tx)
-	})
-	const notAllowed, locked = "42501", "55P03"
+	err := e.db.Examine(ctx, statementTimeout, check)
+	const notAllowed = "42501"
 	switch {
 	case err == nil, errors.Is(err, errUnmigrated):
-	case sqlState(err) == notAllowed:
+	case outboxdb.SQLState(err) == notAllowed:
 		e.warn("Run the doctor as the relay's role, with the grants in docs/schema.md.", "not checked: %v", err)
-	case sqlState(err) == locked:
+	case outboxdb.IsLockTimeout(err):
 		e.fail("End the session that holds the lock. To find it: SELECT pid FROM pg_locks WHERE mode = 'AccessExclusiveLock' AND granted;",
 			"another session has locked a table of the outbox")
 	default:
+		e.lost = outboxdb.SQLState(err) == ""
 		e.fail("Look at the database's load and log, and run the doctor again.", "could not check: %v", err)
 	}
 	return err == nil
-}
-
-func sqlState(err error) string {
-	if pgErr, ok := errors.AsType[*pgconn.PgError](err); ok {
-		return pgErr.Code
-	}
-	return ""
 }
 
 // fine reports that all is well, unless the check has found something.

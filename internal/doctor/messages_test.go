@@ -5,10 +5,10 @@ import (
 	"io"
 	"testing"
 
-	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/sinks"
 	"github.com/outboxrelay/outbox-relay/sinks/stdout"
 )
@@ -54,12 +54,16 @@ func TestTheSampleReadsABoundedNumberOfRows(t *testing.T) {
 	exec(t, admin, `ANALYZE outbox.messages`, `
 		INSERT INTO outbox.messages (topic, status)
 		SELECT 't', s FROM unnest('{sent,pending,scheduled,held,retrying,dead}'::text[]) s, generate_series(1, 3000)`)
-	e := &exam{Patient: p, conn: open(t, p.Database.URL)}
+	pool, err := p.Database.DoctorPool()
+	require.NoError(t, err)
+	defer pool.Close()
+	e := &exam{Patient: p, db: outboxdb.New(pool, outboxdb.DefaultSchema)}
+	require.True(t, e.run(t.Context(), "messages", e.messages))
+	_, err = pool.Exec(t.Context(), `SELECT pg_stat_force_next_flush()`)
+	require.NoError(t, err)
 	var read int
-	require.True(t, e.run(t.Context(), "messages", func(ctx context.Context, tx pgx.Tx) error {
-		require.NoError(t, e.messages(ctx, tx))
-		return tx.QueryRow(ctx, `SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relid = 'outbox.messages'::regclass`).Scan(&read)
-	}))
+	require.NoError(t, pool.QueryRow(t.Context(),
+		`SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relid = 'outbox.messages'::regclass`).Scan(&read))
 	assert.InDelta(t, 3*500+32*50+500+1000, read, 100)
 }
 

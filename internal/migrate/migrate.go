@@ -46,7 +46,12 @@ type Querier interface {
 // old. It accepts a newer schema, so that old and new relays can overlap, unless
 // that names a later binary as the oldest that is safe on it.
 func Check(ctx context.Context, q Querier, schema string) error {
-	files, err := load(migrations.FS, schema)
+	return CheckAs(ctx, q, schema, schema)
+}
+
+// CheckAs is Check for a schema that has another name than its folder.
+func CheckAs(ctx context.Context, q Querier, folder, schema string) error {
+	files, err := load(migrations.FS, folder)
 	if err != nil {
 		return err
 	}
@@ -61,8 +66,8 @@ func check(ctx context.Context, q Querier, schema string, need int) error {
 	}
 
 	command := "relay migrate"
-	if schema != "outbox" {
-		command += " --" + schema
+	if schema == "inbox" {
+		command += " --inbox"
 	}
 	switch {
 	case have == 0:

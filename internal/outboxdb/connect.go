@@ -16,8 +16,9 @@ import (
 )
 
 const (
-	applicationName = "outbox-relay"
-	connectTimeout  = 5 * time.Second
+	applicationName       = "outbox-relay"
+	connectTimeout        = 5 * time.Second
+	commandConnectTimeout = 10 * time.Second
 )
 
 // Address says how to reach the database.
@@ -26,21 +27,55 @@ type Address struct {
 	BeforeConnect func(context.Context, *pgx.ConnConfig) error // optional
 }
 
-// parse returns the address with the settings that every connection of a relay needs.
-func (a Address) parse() (*pgxpool.Config, error) {
+// parse returns the address with the settings that every connection needs.
+func (a Address) parse(timeout time.Duration) (*pgxpool.Config, error) {
 	config, err := pgxpool.ParseConfig(a.URL)
 	if err != nil {
 		// pgx quotes the address, and cannot always find the password in a malformed one.
 		return nil, errors.New("the database address is not a valid PostgreSQL URL or keyword string, or names a file that cannot be read")
 	}
-	conn := config.ConnConfig
-	conn.ConnectTimeout = cmp.Or(conn.ConnectTimeout, connectTimeout)
-	conn.ValidateConnect = pgconn.ValidateConnectTargetSessionAttrsReadWrite
-	conn.RuntimeParams["client_encoding"] = "UTF8"
-	if conn.DefaultQueryExecMode != pgx.QueryExecModeCacheStatement {
-		conn.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
+	config.BeforeConnect, config.PingTimeout = a.BeforeConnect, timeout/2
+	config.ConnConfig.ConnectTimeout = cmp.Or(config.ConnConfig.ConnectTimeout, timeout)
+	config.ConnConfig.RuntimeParams["client_encoding"] = "UTF8"
+	return config, nil
+}
+
+// primary is parse for a relay, which of several hosts needs the one that takes writes.
+func (a Address) primary(timeout time.Duration) (*pgxpool.Config, error) {
+	config, err := a.parse(timeout)
+	if err != nil {
+		return nil, err
+	}
+	config.ConnConfig.ValidateConnect = pgconn.ValidateConnectTargetSessionAttrsReadWrite
+	if config.ConnConfig.DefaultQueryExecMode != pgx.QueryExecModeCacheStatement {
+		config.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
 	}
 	return config, nil
+}
+
+// CommandPool makes a small pool that also works through a transaction pooler.
+// It does not connect. The name shows in pg_stat_activity.
+func (a Address) CommandPool(name string) (*pgxpool.Pool, error) {
+	config, err := a.parse(commandConnectTimeout)
+	if err != nil {
+		return nil, err
+	}
+	config.MaxConns, config.MinConns, config.MaxConnIdleTime = 2, 0, time.Minute
+	config.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
+	config.ConnConfig.RuntimeParams["application_name"] = name
+	return pgxpool.NewWithConfig(context.Background(), config)
+}
+
+// DoctorPool makes a pool of one connection, to the host that a relay would choose.
+func (a Address) DoctorPool() (*pgxpool.Pool, error) {
+	config, err := a.primary(commandConnectTimeout)
+	if err != nil {
+		return nil, err
+	}
+	config.MaxConns, config.MinConns = 1, 0
+	config.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeExec
+	config.ConnConfig.RuntimeParams["application_name"] = "relay doctor"
+	return pgxpool.NewWithConfig(context.Background(), config)
 }
 
 func (a Address) beforeConnect(ctx context.Context, conn *pgx.ConnConfig) error {
@@ -52,7 +87,7 @@ func (a Address) beforeConnect(ctx context.Context, conn *pgx.ConnConfig) error 
 
 // Validate checks the address without connecting.
 func (a Address) Validate() error {
-	_, err := a.parse()
+	_, err := a.parse(connectTimeout)
 	return err
 }
 
@@ -66,13 +101,12 @@ func ApplicationName(destination string) string {
 
 // Pool makes the pool of one relay, with at most conns connections. It does not connect.
 func (a Address) Pool(destination string, conns int) (*pgxpool.Pool, error) {
-	config, err := a.parse()
+	config, err := a.primary(connectTimeout)
 	if err != nil {
 		return nil, err
 	}
 	config.ConnConfig.RuntimeParams["application_name"] = fmt.Sprintf("%s%08x", ApplicationName(destination), rand.Uint32())
 	config.MaxConns = int32(conns)
-	config.PingTimeout = connectTimeout / 2
 
 	var known, pooled atomic.Bool
 	config.BeforeConnect = func(ctx context.Context, conn *pgx.ConnConfig) error {
@@ -95,8 +129,7 @@ func (a Address) Pool(destination string, conns int) (*pgxpool.Pool, error) {
 	return pgxpool.NewWithConfig(context.Background(), config)
 }
 
-// behindPooler reports whether named prepared statements may be unsafe: a
-// pooler greets its clients with a process id of its own making.
+// behindPooler reports whether named prepared statements may be unsafe.
 func behindPooler(ctx context.Context, config *pgx.ConnConfig) (bool, error) {
 	ctx, cancel := context.WithTimeout(ctx, config.ConnectTimeout*time.Duration(2+len(config.Fallbacks)))
 	defer cancel()
@@ -105,7 +138,12 @@ func behindPooler(ctx context.Context, config *pgx.ConnConfig) (bool, error) {
 		return false, err
 	}
 	defer func() { _ = conn.Close(ctx) }()
+	return isPooled(ctx, conn)
+}
+
+// isPooled knows a pooler by the process id of its own making with which it greets its clients.
+func isPooled(ctx context.Context, conn *pgx.Conn) (bool, error) {
 	var pid uint32
-	err = conn.QueryRow(ctx, `SELECT pg_backend_pid()`, pgx.QueryExecModeSimpleProtocol).Scan(&pid)
+	err := conn.QueryRow(ctx, `SELECT pg_backend_pid()`, pgx.QueryExecModeSimpleProtocol).Scan(&pid)
 	return pid != conn.PgConn().PID(), err
 }

@@ -49,7 +49,7 @@ type Listener struct {
 // Listen connects, proves that notifications arrive, and subscribes. The
 // server ends the connection once it has been silent for limit.
 func (db *DB) Listen(ctx context.Context, address Address, limit time.Duration) (*Listener, error) {
-	config, err := address.parse()
+	config, err := address.primary(connectTimeout)
 	if err != nil {
 		return nil, err
 	}

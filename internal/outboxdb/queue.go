@@ -23,7 +23,7 @@ func (db *DB) Queue(destination string) *Queue { return &Queue{db, destination} 
 // Prepare checks the schema, and adds the destination's lanes and the epoch
 // token where they are missing. It writes nothing when they are there.
 func (q *Queue) Prepare(ctx context.Context) error {
-	if err := migrate.Check(ctx, q.pool, DefaultSchema); err != nil {
+	if err := migrate.CheckAs(ctx, q.pool, DefaultSchema, q.schema); err != nil {
 		return q.failed(err)
 	}
 	return q.transact(ctx, func(b *pgx.Batch) {

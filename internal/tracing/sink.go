@@ -9,6 +9,7 @@ import (
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/outboxrelay/outbox-relay/internal/sinkwrap"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
@@ -19,11 +20,6 @@ type tracedSink struct {
 	common []attribute.KeyValue
 }
 
-type tracedInspector struct {
-	*tracedSink
-	inspector sinks.Inspector
-}
-
 func wrap(sink sinks.Sink, tracer trace.Tracer, system, destination string) sinks.Sink {
 	traced := &tracedSink{Sink: sink, tracer: tracer, common: []attribute.KeyValue{
 		attribute.String("messaging.system", system),
@@ -31,19 +27,7 @@ func wrap(sink sinks.Sink, tracer trace.Tracer, system, destination string) sink
 		attribute.String("messaging.operation.type", "send"),
 		attribute.String("outbox.destination", destination),
 	}}
-	if inspector, ok := sink.(sinks.Inspector); ok {
-		return tracedInspector{traced, inspector}
-	}
-	return traced
-}
-
-func (s tracedInspector) Inspect(ctx context.Context, routes []sinks.Route) []sinks.Finding {
-	return s.inspector.Inspect(ctx, routes)
-}
-
-func (s *tracedSink) PipelinesKeys() bool {
-	pipeliner, ok := s.Sink.(sinks.Pipeliner)
-	return ok && pipeliner.PipelinesKeys()
+	return sinkwrap.Around(sink, traced.Publish)
 }
 
 func (s *tracedSink) Publish(ctx context.Context, batch []sinks.Message) []sinks.Result {

@@ -14,6 +14,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/outboxrelay/outbox-relay/internal/sinkwrap"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
@@ -41,7 +42,8 @@ func Wrap(sink sinks.Sink, config Config) (sinks.Sink, error) {
 	if !isURI(config.Source) {
 		return nil, errors.New("the CloudEvents source must be a URI reference, such as /shop/orders")
 	}
-	return &eventSink{Sink: sink, config: config}, nil
+	events := &eventSink{Sink: sink, config: config}
+	return sinkwrap.Around(sink, events.Publish), nil
 }
 
 func isURI(text string) bool {
@@ -52,11 +54,6 @@ func isURI(text string) bool {
 type eventSink struct {
 	sinks.Sink
 	config Config
-}
-
-func (s *eventSink) PipelinesKeys() bool {
-	pipeliner, ok := s.Sink.(sinks.Pipeliner)
-	return ok && pipeliner.PipelinesKeys()
 }
 
 func (s *eventSink) Publish(ctx context.Context, batch []sinks.Message) []sinks.Result {
