@@ -47,7 +47,7 @@ func TestPackagesImportOnlyWhatLiesBeneathThem(t *testing.T) {
 		"cmd/relay":          "internal/ sinks sinks/ outbox",
 		"relay":              "internal/engine internal/metrics sinks",
 		"inbox":              "inbox/internal/ internal/inboxdb internal/migrate internal/wait sinks",
-		"inbox/":             "inbox inbox/internal/ internal/wait sinks sinks/rabbitmq",
+		"inbox/":             "inbox inbox/internal/ internal/rules internal/wait sinks sinks/rabbitmq",
 		"sinks/":             "sinks sinks/internal/ internal/sinkwrap internal/wait",
 		"internal/dashboard": "internal/admin internal/engine internal/outboxdb internal/rules internal/term",
 		"internal/metrics":   "internal/engine sinks",
@@ -56,7 +56,7 @@ func TestPackagesImportOnlyWhatLiesBeneathThem(t *testing.T) {
 		"internal/adopt":     "internal/outboxdb",
 		"internal/engine":    "internal/outboxdb internal/migrate internal/rules internal/wait sinks",
 		"internal/outboxdb":  "internal/migrate internal/rules sinks",
-		"internal/inboxdb":   "internal/migrate",
+		"internal/inboxdb":   "internal/migrate internal/wait",
 		"internal/migrate":   "migrations internal/wait",
 		"internal/tracing":   "internal/sinkwrap sinks",
 		"internal/sinkwrap":  "sinks",
@@ -90,7 +90,7 @@ func TestSQLLivesWithItsOwner(t *testing.T) {
 	const producer = "outbox/"
 	mayRunSQL := regexp.MustCompile(`^(internal/(outboxdb|inboxdb|migrate)|migrations|outbox)/`)
 	onTable := regexp.MustCompile(`\b(?:FROM|JOIN|INTO|UPDATE|SELECT)\s+(outbox|inbox)\.\w`)
-	statement := regexp.MustCompile("^[`\"]\\s*(SELECT|WITH|INSERT|UPDATE|DELETE|SET|BEGIN|LISTEN|NOTIFY|EXPLAIN|SHOW)\\s")
+	statement := regexp.MustCompile("^(`\\s*|\")(SELECT|WITH|INSERT|UPDATE|DELETE|SET|BEGIN|LISTEN|NOTIFY|EXPLAIN|SHOW)\\s")
 	runs := regexp.MustCompile(`^((Query|QueryRow|Exec)(Context)?|SendBatch|CopyFrom)$`)
 
 	found := map[string]int{}

@@ -3,9 +3,9 @@ package outboxdb
 import (
 	"context"
 	"slices"
+	"strconv"
 	"time"
 
-	"github.com/dustin/go-humanize"
 	"github.com/jackc/pgx/v5"
 )
 
@@ -25,13 +25,17 @@ type Count struct {
 
 // String gives 1,200 or 10,000+ or ~52,000.
 func (c Count) String() string {
+	text := strconv.FormatInt(c.N, 10)
+	for i := len(text) - 3; i > 0; i -= 3 { // by hand, to keep a library out of embedded relays
+		text = text[:i] + "," + text[i:]
+	}
 	switch {
 	case c.Estimated:
-		return "~" + humanize.Comma(c.N)
+		return "~" + text
 	case c.Capped:
-		return humanize.Comma(c.N) + "+"
+		return text + "+"
 	}
-	return humanize.Comma(c.N)
+	return text
 }
 
 // capped takes a count that stopped at one more than most.
