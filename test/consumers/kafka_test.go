@@ -16,22 +16,38 @@ import (
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
 )
 
-// quiet is long enough for several commits and fetches that must not happen.
-const quiet = 700 * time.Millisecond
+// only is for publishing to one of the topics.
+func (k *topics) only(i int) *topics {
+	one := *k
+	one.names = k.names[i : i+1]
+	return &one
+}
+
+const markerKey = "y" // not among keys
+
+// awaitRounds sends markers through the second topic, one after another. Each
+// shows a fetch and a commit, in which the first topic's backlog did not move.
+func (k *topics) awaitRounds(backlog int) {
+	for i := range 3 {
+		k.only(1).publish(keyed(fmt.Sprint(markerKey, i))...)
+		awaitBacklog(k.t, k, backlog)
+	}
+}
 
 func TestKafkaCommitsNothingPastASlowRecord(t *testing.T) {
 	t.Parallel()
 	for name, instance := range map[string]string{"restart": "first", "rebalance": ""} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			k := newTopics(t, 1, 1)
+			k := newTopics(t, 2, 1)
 			r := newRig(t, k)
 			r.spec.Instance = instance
-			k.publish(keyed("a0", "b1", "c2")...)
+			k.only(0).publish(keyed("a0", "b1", "c2")...)
 			p := r.start(script{"b1": hang})
 			r.awaitCount("effects", 2)
 			awaitBacklog(t, k, 2)
-			time.Sleep(quiet)
+			k.awaitRounds(2)
+			r.exec(`DELETE FROM effects WHERE key = '` + markerKey + `'`)
 			require.NoError(t, p.Kill())
 			awaitBacklog(t, k, 2)
 
@@ -70,7 +86,7 @@ func TestKafkaRebalancesWhileTheDatabaseIsDown(t *testing.T) {
 	k.publish(rounds(0, 50)...)
 	first := r.start(nil)
 	r.awaitLog(first, "consuming from")
-	time.Sleep(quiet)
+	time.Sleep(700 * time.Millisecond) // for it to fetch records, and begin to retry them
 	r.awaitLog(r.start(nil), "consuming from")
 	awaitBacklog(t, k, 50*len(keys))
 
@@ -83,12 +99,15 @@ func TestKafkaRebalancesWhileTheDatabaseIsDown(t *testing.T) {
 func TestKafkaWindowIsBoundedInRecords(t *testing.T) {
 	t.Parallel()
 	const window, total = 1000, 250 * len(keys)
-	k := newTopics(t, 1, 1)
-	k.publish(append(keyed("z0"), rounds(0, 250)...)...)
+	k := newTopics(t, 2, 1)
+	k.only(0).publish(append(keyed("z0"), rounds(0, 250)...)...)
 	var others, flagged atomic.Int64
 	release := make(chan struct{})
 	inBackground(t, func(ctx context.Context) error {
 		return k.spec().consume(ctx, processor(func(ctx context.Context, m inbox.Message) error {
+			if m.Key == markerKey {
+				return nil
+			}
 			if m.Redelivered {
 				flagged.Add(1)
 			}
@@ -100,11 +119,11 @@ func TestKafkaWindowIsBoundedInRecords(t *testing.T) {
 		}))
 	})
 	await(t, "a full window", func() bool { return others.Load() >= window-1 })
-	time.Sleep(quiet)
+	k.awaitRounds(total + 1)
 	assert.EqualValues(t, window-1, others.Load())
 	close(release)
 	awaitBacklog(t, k, 0)
-	k.publish(keyed("a-last")...)
+	k.only(0).publish(keyed("a-last")...)
 	awaitBacklog(t, k, 0)
 	assert.EqualValues(t, total+1, others.Load())
 	assert.EqualValues(t, window, flagged.Load())
@@ -121,21 +140,24 @@ func waitFor(ctx context.Context, release <-chan struct{}) error {
 
 func TestKafkaWindowIsBoundedInBytes(t *testing.T) {
 	t.Parallel()
-	k := newTopics(t, 1, 1)
+	k := newTopics(t, 2, 1)
 	k.client = k.newClient(kgo.ProducerBatchCompression(kgo.NoCompression()))
 	for i := range 20 {
-		k.publish(inbox.Message{ID: fmt.Sprint(i), Key: fmt.Sprint(i), Body: make([]byte, 900<<10)})
+		k.only(0).publish(inbox.Message{ID: fmt.Sprint(i), Key: fmt.Sprint(i), Body: make([]byte, 900<<10)})
 	}
 	var started atomic.Int64
 	release := make(chan struct{})
 	inBackground(t, func(ctx context.Context) error {
-		return k.spec().consume(ctx, processor(func(ctx context.Context, _ inbox.Message) error {
+		return k.spec().consume(ctx, processor(func(ctx context.Context, m inbox.Message) error {
+			if m.Key == markerKey {
+				return nil
+			}
 			started.Add(1)
 			return waitFor(ctx, release)
 		}))
 	})
 	await(t, "8 MiB", func() bool { return started.Load() >= 10 })
-	time.Sleep(quiet)
+	k.awaitRounds(20)
 	assert.EqualValues(t, 10, started.Load())
 	close(release)
 	awaitBacklog(t, k, 0)
