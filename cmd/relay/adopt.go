@@ -7,6 +7,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/adopt"
@@ -72,15 +73,11 @@ func readConnector(cmd *cobra.Command, path string) (adopt.Router, error) {
 func printAdoption(cmd *cobra.Command, request adopt.Request) error {
 	ctx, cancel := context.WithTimeout(cmd.Context(), time.Minute)
 	defer cancel()
-	pool, err := connectDatabase(ctx, "outbox")
-	if err != nil {
+	return withDatabase(ctx, "outbox", func(pool *pgxpool.Pool) error {
+		script, err := adopt.SQL(ctx, outboxdb.New(pool, outboxdb.DefaultSchema), request)
+		if err == nil {
+			_, err = fmt.Fprint(cmd.OutOrStdout(), script)
+		}
 		return err
-	}
-	defer pool.Close()
-	script, err := adopt.SQL(ctx, outboxdb.New(pool, outboxdb.DefaultSchema), request)
-	if err != nil {
-		return err
-	}
-	_, err = fmt.Fprint(cmd.OutOrStdout(), script)
-	return err
+	})
 }

@@ -12,6 +12,15 @@ import (
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
 
+type databaseSettings struct {
+	URL config.Secret `envconfig:"RELAY_DATABASE_URL" needed:"true" expect:"a PostgreSQL URL or keyword=value string" desc:"The database that holds the outbox. It may be a transaction pooler."`
+}
+
+func (s *databaseSettings) Check() error {
+	_, _, err := s.URL.Postgres()
+	return err
+}
+
 // newPool does not connect. The name shows in pg_stat_activity.
 func newPool(url *config.Secret, name string) (*pgxpool.Pool, error) {
 	text, _, err := url.Postgres()
@@ -21,28 +30,27 @@ func newPool(url *config.Secret, name string) (*pgxpool.Pool, error) {
 	return outboxdb.Address{URL: text, BeforeConnect: url.RefreshLogin}.CommandPool(name)
 }
 
-// connect opens the database at url, and checks that it has the schema
-// "outbox" or "inbox". The caller closes the pool.
-func connect(ctx context.Context, url *config.Secret, schema string) (*pgxpool.Pool, error) {
+// withSchema opens the database at url for as long as use takes, once it has
+// checked that the schema "outbox" or "inbox" is there.
+func withSchema(ctx context.Context, url *config.Secret, schema string, use func(*pgxpool.Pool) error) error {
 	pool, err := newPool(url, "relay command")
 	if err != nil {
-		return nil, err
+		return err
 	}
+	defer pool.Close()
 	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
 	defer cancel()
 	if err := migrate.Check(ctx, pool, schema); err != nil {
-		pool.Close()
-		return nil, fmt.Errorf("%s: %w", url.Source(), err)
+		return fmt.Errorf("%s: %w", url.Source(), err)
 	}
-	return pool, nil
+	return use(pool)
 }
 
-// connectDatabase is connect for RELAY_DATABASE_URL.
-func connectDatabase(ctx context.Context, schema string) (*pgxpool.Pool, error) {
+// withDatabase is withSchema for RELAY_DATABASE_URL.
+func withDatabase(ctx context.Context, schema string, use func(*pgxpool.Pool) error) error {
 	var database databaseSettings
-	_, logErr := startLog()
-	if err := mistakes(config.Load(&database), logErr); err != nil {
-		return nil, err
+	if _, err := loadSettings(&database); err != nil {
+		return err
 	}
-	return connect(ctx, &database.URL, schema)
+	return withSchema(ctx, &database.URL, schema, use)
 }

@@ -31,13 +31,7 @@ func doctorCommand() *cobra.Command {
 			if cmd.Context().Err() != nil {
 				return errors.New("interrupted before the checks were done")
 			}
-			if err := report(cmd, d, d.print); err != nil {
-				return err
-			}
-			if d.Failures > 0 || strict && d.Warnings > 0 {
-				return exitWith(exitAttention, nil)
-			}
-			return nil
+			return cmp.Or(report(cmd, d, printDiagnosis), attentionIf(d.Failures > 0 || strict && d.Warnings > 0))
 		},
 	}
 	cmd.Flags().StringArrayVar(&topics, "topic", nil, "also check this topic, which no message has yet; may be repeated")
@@ -108,18 +102,16 @@ func newDiagnosis(findings []sinks.Finding) (d diagnosis) {
 	return d
 }
 
-func (d diagnosis) print(w io.Writer) error {
-	var out strings.Builder
+func printDiagnosis(w io.Writer, d diagnosis) {
 	for _, f := range d.Findings {
 		severity := string(f.Severity)
 		if f.Severity != sinks.Fine {
 			severity = strings.ToUpper(severity)
 		}
-		fmt.Fprintf(&out, "%-8s %-14s %s\n", severity, f.Check, term.Line(f.Detail))
+		fmt.Fprintf(w, "%-8s %-14s %s\n", severity, f.Check, term.Line(f.Detail))
 		if f.Fix != "" {
-			fmt.Fprintf(&out, "%23s Fix: %s\n", "", term.Line(f.Fix))
+			fmt.Fprintf(w, "%23s Fix: %s\n", "", term.Line(f.Fix))
 		}
 	}
-	_, err := fmt.Fprintf(w, "%s\n%s, %s.\n", &out, term.Plural(d.Failures, "failure"), term.Plural(d.Warnings, "warning"))
-	return err
+	fmt.Fprintf(w, "\n%s, %s.\n", term.Plural(d.Failures, "failure"), term.Plural(d.Warnings, "warning"))
 }

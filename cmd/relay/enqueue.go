@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
@@ -47,14 +48,7 @@ func enqueueCommand() *cobra.Command {
 					return err
 				}
 			}
-			id, err := enqueueOne(cmd.Context(), message, cmd.ErrOrStderr())
-			if err != nil {
-				return err
-			}
-			return report(cmd, map[string]string{"id": id, "destination": message.Destination}, func(w io.Writer) error {
-				_, err := fmt.Fprintln(w, id)
-				return err
-			})
+			return withDatabase(cmd.Context(), "outbox", func(pool *pgxpool.Pool) error { return enqueueOne(cmd, pool, message) })
 		},
 	}
 	flags := cmd.Flags()
@@ -111,21 +105,18 @@ func warnIfStranded(ctx context.Context, stderr io.Writer, a *admin.Admin, m out
 	}
 }
 
-func enqueueOne(ctx context.Context, message outbox.Message, stderr io.Writer) (id string, err error) {
-	pool, err := connectDatabase(ctx, "outbox")
-	if err != nil {
-		return "", err
-	}
-	defer pool.Close()
-	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
+func enqueueOne(cmd *cobra.Command, pool *pgxpool.Pool, message outbox.Message) error {
+	ctx, cancel := context.WithTimeout(cmd.Context(), 2*time.Minute)
 	defer cancel()
-	warnIfStranded(ctx, stderr, admin.New(pool), message)
-	err = pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error {
-		ids, err := outbox.Enqueue(ctx, tx, message)
-		if err == nil {
-			id = ids[0]
-		}
+	warnIfStranded(ctx, cmd.ErrOrStderr(), admin.New(pool), message)
+	var ids []string
+	err := pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) (err error) {
+		ids, err = outbox.Enqueue(ctx, tx, message)
 		return err
 	})
-	return id, err
+	if err != nil {
+		return err
+	}
+	written := map[string]string{"id": ids[0], "destination": message.Destination}
+	return report(cmd, written, func(w io.Writer, written map[string]string) { fmt.Fprintln(w, written["id"]) })
 }

@@ -10,6 +10,7 @@ import (
 	"time"
 	"unicode"
 
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
@@ -32,19 +33,16 @@ func inboxCommand() *cobra.Command {
 }
 
 // reportInbox makes one call on the inbox, and shows its result as text or as JSON.
-func reportInbox[T any](cmd *cobra.Command, call func(inboxdb.Store) (T, error), show func(io.Writer, T) error) error {
-	pool, err := connectDatabase(cmd.Context(), "inbox")
-	if err != nil {
-		return err
-	}
-	defer pool.Close()
-	result, err := call(inboxdb.New(pool, inboxdb.DefaultSchema))
-	if errors.Is(err, inboxdb.ErrNotFound) {
-		return exitWith(exitNotFound, fmt.Errorf("%w; see `relay inbox list`", err))
-	} else if err != nil {
-		return err
-	}
-	return report(cmd, result, func(w io.Writer) error { return show(w, result) })
+func reportInbox[T any](cmd *cobra.Command, call func(inboxdb.Store) (T, error), show func(io.Writer, T)) error {
+	return withDatabase(cmd.Context(), "inbox", func(pool *pgxpool.Pool) error {
+		result, err := call(inboxdb.New(pool, inboxdb.DefaultSchema))
+		if errors.Is(err, inboxdb.ErrNotFound) {
+			return exitError{exitNotFound, fmt.Errorf("%w; see `relay inbox list`", err)}
+		} else if err != nil {
+			return err
+		}
+		return report(cmd, result, show)
+	})
 }
 
 // parkedIDs takes ids apart at spaces and commas, as they come when pasted.
@@ -103,12 +101,11 @@ func inboxRetryCommand() *cobra.Command {
 	return cmd
 }
 
-func printRetried(w io.Writer, r inboxdb.Retried) error {
-	_, err := fmt.Fprintf(w, "Made %s due, for a running consumer to pick up.\n", term.Plural(r.Retried, "message"))
-	if err == nil && r.Behind > 0 {
-		_, err = fmt.Fprintf(w, "%d of them must first wait for an earlier parked message of the same key; see `relay inbox list`.\n", r.Behind)
+func printRetried(w io.Writer, r inboxdb.Retried) {
+	fmt.Fprintf(w, "Made %s due, for a running consumer to pick up.\n", term.Plural(r.Retried, "message"))
+	if r.Behind > 0 {
+		fmt.Fprintf(w, "%d of them must first wait for an earlier parked message of the same key; see `relay inbox list`.\n", r.Behind)
 	}
-	return err
 }
 
 func inboxDiscardCommand() *cobra.Command {
@@ -128,17 +125,14 @@ func inboxDiscardCommand() *cobra.Command {
 	}
 }
 
-func printDiscarded(w io.Writer, discarded inboxdb.Discarded) error {
+func printDiscarded(w io.Writer, discarded inboxdb.Discarded) {
 	for _, d := range discarded.Messages {
 		copies := "A later copy is treated as a new arrival."
 		if d.CopiesDone {
 			copies = "Later copies count as done."
 		}
-		if _, err := fmt.Fprintf(w, "Discarded %d (%s). %s\n", d.ID, d.Reason, copies); err != nil {
-			return err
-		}
+		fmt.Fprintf(w, "Discarded %d (%s). %s\n", d.ID, d.Reason, copies)
 	}
-	return nil
 }
 
 func inboxExpireCommand() *cobra.Command {
@@ -159,7 +153,6 @@ func inboxExpireCommand() *cobra.Command {
 	}
 }
 
-func printExpired(w io.Writer, e inboxdb.Expired) error {
-	_, err := fmt.Fprintf(w, "Deleted %s older than %s.\n", term.Plural(e.Deleted, "claim"), term.Duration(time.Duration(e.RetentionSeconds)*time.Second))
-	return err
+func printExpired(w io.Writer, e inboxdb.Expired) {
+	fmt.Fprintf(w, "Deleted %s older than %s.\n", term.Plural(e.Deleted, "claim"), term.Duration(time.Duration(e.RetentionSeconds)*time.Second))
 }

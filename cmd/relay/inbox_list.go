@@ -37,10 +37,10 @@ func inboxListCommand() *cobra.Command {
 	return cmd
 }
 
-func printParkedPage(w io.Writer, page inboxdb.Page) error {
+func printParkedPage(w io.Writer, page inboxdb.Page) {
 	if len(page.Messages) == 0 {
-		_, err := fmt.Fprintln(w, "No parked messages found.")
-		return err
+		fmt.Fprintln(w, "No parked messages found.")
+		return
 	}
 	table := term.NewTable(w, "ID", "CONSUMER", "REASON", "NEXT", "PARKED", "MESSAGE", "KEY", "ERROR")
 	for _, m := range page.Messages {
@@ -48,11 +48,10 @@ func printParkedPage(w io.Writer, page inboxdb.Page) error {
 		table.Row(m.ID, term.Cut(m.Consumer, 24), m.Reason, parkedNext(m), term.Time(m.ParkedAt),
 			term.Cut(m.MessageID, 36), term.Cut(m.Key.String(), 24), term.Cut(firstLine, 60))
 	}
-	err := table.Flush()
-	if err == nil && page.NextAfter != nil {
-		_, err = fmt.Fprintf(w, "There are more: add --after %d\n", *page.NextAfter)
+	table.Flush()
+	if page.NextAfter != nil {
+		fmt.Fprintf(w, "There are more: add --after %d\n", *page.NextAfter)
 	}
-	return err
 }
 
 // parkedNext says who or what a message is waiting for.
@@ -82,7 +81,7 @@ func inboxShowCommand() *cobra.Command {
 	}
 }
 
-func printParked(w io.Writer, m inboxdb.Message) error {
+func printParked(w io.Writer, m inboxdb.Message) {
 	table := term.NewTable(w)
 	table.Row("id", m.ID)
 	table.Row("consumer", m.Consumer)
@@ -96,20 +95,16 @@ func printParked(w io.Writer, m inboxdb.Message) error {
 	table.Row("type", m.Type)
 	table.Row("content type", m.ContentType)
 	table.Row("headers", string(m.Headers))
-	if err := table.Flush(); err != nil {
-		return err
-	}
+	table.Flush()
 	// Indented, so that their lines cannot pass for fields.
 	indent := func(text string) string { return "  " + strings.ReplaceAll(term.Block(text), "\n", "\n  ") + "\n" }
-	text := "\nerror\n" + indent(m.Error)
+	fmt.Fprint(w, "\nerror\n"+indent(m.Error))
 	switch {
 	case m.Body == nil:
-		text += "\nno body\n"
+		fmt.Fprint(w, "\nno body\n")
 	case len(m.Body) > mostBodyShown:
-		text += fmt.Sprintf("\nbody, the first %d of %d bytes (--json has all)\n", mostBodyShown, len(m.Body)) + indent(m.Body[:mostBodyShown].String())
+		fmt.Fprintf(w, "\nbody, the first %d of %d bytes (--json has all)\n%s", mostBodyShown, len(m.Body), indent(m.Body[:mostBodyShown].String()))
 	default:
-		text += "\nbody, " + term.Plural(len(m.Body), "byte") + "\n" + indent(m.Body.String())
+		fmt.Fprint(w, "\nbody, "+term.Plural(len(m.Body), "byte")+"\n"+indent(m.Body.String()))
 	}
-	_, err := io.WriteString(w, text)
-	return err
 }

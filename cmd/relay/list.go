@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -30,22 +29,19 @@ func listCommand() *cobra.Command {
 			if blocked && (hasFilter(cmd) || after != "") {
 				return errors.New("--blocked lists keys: it goes only with --destination and --limit")
 			}
-			return withAdmin(cmd, func(ctx context.Context, a *admin.Admin) error {
-				if err := checkDestination(ctx, a, filter.Destination); err != nil {
-					return err
-				}
+			return withAdmin(cmd.Context(), filter.Destination, func(ctx context.Context, a *admin.Admin) error {
 				if blocked {
 					keys, more, err := a.BlockedKeys(ctx, filter.Destination, limit)
 					if err != nil {
 						return err
 					}
-					return report(cmd, map[string]any{"keys": keys, "more": more}, func(w io.Writer) error { return printBlocked(w, keys, more) })
+					return report(cmd, blockedKeys{keys, more}, printBlocked)
 				}
 				page, err := a.List(ctx, filter, after, limit)
 				if err != nil {
 					return err
 				}
-				return report(cmd, page, func(w io.Writer) error { return printPage(w, page) })
+				return report(cmd, page, printPage)
 			})
 		},
 	}
@@ -57,43 +53,44 @@ func listCommand() *cobra.Command {
 	return cmd
 }
 
-func printPage(w io.Writer, page *admin.Page) error {
-	var out bytes.Buffer
+func printPage(w io.Writer, page *admin.Page) {
 	if len(page.Messages) == 0 {
-		out.WriteString("No messages found.\n")
+		fmt.Fprint(w, "No messages found.\n")
 	} else {
-		table := term.NewTable(&out, "ID", "DESTINATION", "STATUS", "TIME", "TOPIC", "KEY", "LAST ERROR")
+		table := term.NewTable(w, "ID", "DESTINATION", "STATUS", "TIME", "TOPIC", "KEY", "LAST ERROR")
 		for _, m := range page.Messages {
 			table.Row(m.ID, term.Cut(m.Destination, 30), m.Status, term.Time(m.Time), term.Cut(m.Topic, 40), keyText(m.Key, 40), term.Cut(m.LastError, 100))
 		}
-		_ = table.Flush()
+		table.Flush()
 	}
 	switch {
 	case !page.SearchedTo.IsZero():
-		fmt.Fprintf(&out, "\nThe search stopped at %s. Narrow it with --key or --until, or go on with --after %s\n", term.Time(page.SearchedTo), page.Next)
+		fmt.Fprintf(w, "\nThe search stopped at %s. Narrow it with --key or --until, or go on with --after %s\n", term.Time(page.SearchedTo), page.Next)
 	case page.Next != "":
-		fmt.Fprintf(&out, "\nFor more, add --after %s\n", page.Next)
+		fmt.Fprintf(w, "\nFor more, add --after %s\n", page.Next)
 	}
-	_, err := out.WriteTo(w)
-	return err
 }
 
-func printBlocked(w io.Writer, keys []admin.BlockedKey, more bool) error {
-	if len(keys) == 0 {
-		_, err := fmt.Fprintln(w, "No key is blocked.")
-		return err
+type blockedKeys struct {
+	Keys []admin.BlockedKey `json:"keys"`
+	More bool               `json:"more"`
+}
+
+func printBlocked(w io.Writer, blocked blockedKeys) {
+	if len(blocked.Keys) == 0 {
+		fmt.Fprintln(w, "No key is blocked.")
+		return
 	}
 	table := term.NewTable(w, "KEY", "DESTINATION", "HELD", "SINCE", "BEHIND", "STATUS", "LAST ERROR")
-	for _, k := range keys {
+	for _, k := range blocked.Keys {
 		blocker := admin.Message{Status: "being freed"}
 		if k.Blocker != nil {
 			blocker = *k.Blocker
 		}
 		table.Row(keyText(&k.Key, 40), term.Cut(k.Destination, 30), k.Held, term.Time(k.Since), blocker.ID, blocker.Status, term.Cut(blocker.LastError, 100))
 	}
-	if err := table.Flush(); err != nil || !more {
-		return err
+	table.Flush()
+	if blocked.More {
+		fmt.Fprintln(w, "\nThere are more blocked keys.")
 	}
-	_, err := fmt.Fprintln(w, "\nThere are more blocked keys.")
-	return err
 }

@@ -8,7 +8,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/outboxrelay/outbox-relay/internal/config"
 	"github.com/outboxrelay/outbox-relay/internal/migrate"
 )
 
@@ -39,8 +38,8 @@ func migrateCommand() *cobra.Command {
 
 func applySchema(ctx context.Context, out io.Writer, schema string) error {
 	var database databaseSettings
-	log, logErr := startLog()
-	if err := mistakes(config.Load(&database), logErr); err != nil {
+	log, err := loadSettings(&database)
+	if err != nil {
 		return err
 	}
 	_, connConfig, err := database.URL.Postgres()

@@ -3,13 +3,13 @@ package main
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"os/user"
 	"slices"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
@@ -31,23 +31,25 @@ func operatorCommands() []*cobra.Command {
 	return commands
 }
 
-func withAdmin(cmd *cobra.Command, use func(context.Context, *admin.Admin) error) error {
-	pool, err := connectDatabase(cmd.Context(), "outbox")
-	if err != nil {
-		return err
-	}
-	defer pool.Close()
-	return use(cmd.Context(), admin.New(pool))
+// withAdmin first checks that the outbox knows the destination, unless that is empty.
+func withAdmin(ctx context.Context, destination string, use func(context.Context, *admin.Admin) error) error {
+	return withDatabase(ctx, "outbox", func(pool *pgxpool.Pool) error {
+		a := admin.New(pool)
+		if err := checkDestination(ctx, a, destination); err != nil {
+			return err
+		}
+		return use(ctx, a)
+	})
 }
 
 func completeDestinations(cmd *cobra.Command, _ []string, _ string) ([]string, cobra.ShellCompDirective) {
 	ctx, cancel := context.WithTimeout(cmd.Context(), 3*time.Second)
 	defer cancel()
 	var names []string
-	if pool, err := connectDatabase(ctx, "outbox"); err == nil {
-		defer pool.Close()
-		names, _, _ = admin.New(pool).Destinations(ctx)
-	}
+	_ = withAdmin(ctx, "", func(ctx context.Context, a *admin.Admin) (err error) {
+		names, _, err = a.Destinations(ctx)
+		return err
+	})
 	return slices.DeleteFunc(names, func(name string) bool { return term.Line(name) != name }), cobra.ShellCompDirectiveNoFileComp
 }
 
@@ -79,12 +81,7 @@ func checkDestination(ctx context.Context, a *admin.Admin, name string) error {
 	if nearest := admin.Nearest(name, names); nearest != "" {
 		next = "did you mean " + term.Word(nearest) + "?"
 	}
-	return exitWith(exitNotFound, fmt.Errorf("the destination %s has no messages and has never had a relay; %s", term.Word(name), next))
-}
-
-func hasStatus(err error, status int) bool {
-	exit, ok := errors.AsType[exitError](err)
-	return ok && exit.status == status
+	return exitError{exitNotFound, fmt.Errorf("the destination %s has no messages and has never had a relay; %s", term.Word(name), next)}
 }
 
 func addOperatorFlags(cmd *cobra.Command, by *admin.Operator) {

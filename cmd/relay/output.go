@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"io"
@@ -18,6 +19,7 @@ const (
 	exitNeedsYes  = 5 // it only showed what --yes would do
 )
 
+// exitError ends a command with a status. With a nil err, nothing more is printed.
 type exitError struct {
 	status int
 	err    error
@@ -26,8 +28,13 @@ type exitError struct {
 func (e exitError) Error() string { return fmt.Sprint(e.err) }
 func (e exitError) Unwrap() error { return e.err }
 
-// exitWith ends a command with a status. With a nil err, nothing more is printed.
-func exitWith(status int, err error) error { return exitError{status, err} }
+// attentionIf is the end of a command that has printed what is wrong, if anything is.
+func attentionIf(wrong bool) error {
+	if wrong {
+		return exitError{exitAttention, nil}
+	}
+	return nil
+}
 
 // explain prints a command's error, and returns its exit status.
 func explain(stderr io.Writer, err error) int {
@@ -48,10 +55,13 @@ func wantsJSON(cmd *cobra.Command) bool {
 	return asJSON
 }
 
-// report prints value if the command was given --json, and calls text if not.
-func report(cmd *cobra.Command, value any, text func(io.Writer) error) error {
+// report prints a value as JSON if the command was given --json, and as text if not.
+func report[T any](cmd *cobra.Command, value T, text func(io.Writer, T)) error {
 	if wantsJSON(cmd) {
 		return term.JSON(cmd.OutOrStdout(), value)
 	}
-	return text(cmd.OutOrStdout())
+	var out bytes.Buffer // so that text need not check each write
+	text(&out, value)
+	_, err := out.WriteTo(cmd.OutOrStdout())
+	return err
 }

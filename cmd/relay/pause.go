@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 
@@ -42,10 +43,10 @@ func pausing(pause bool, cmd *cobra.Command) *cobra.Command {
 		if destination, err = ownDestination(destination); err != nil {
 			return err
 		}
-		return withAdmin(cmd, func(ctx context.Context, a *admin.Admin) error {
+		return withAdmin(cmd.Context(), "", func(ctx context.Context, a *admin.Admin) error {
 			// Pausing a misspelt name would leave the real one running.
 			if yes, _ := cmd.Flags().GetBool("yes"); !yes {
-				if err := checkDestination(ctx, a, destination); pause && hasStatus(err, exitNotFound) {
+				if err := checkDestination(ctx, a, destination); pause && errors.As(err, new(exitError)) {
 					return fmt.Errorf("%w\nAdd --yes to pause it all the same", err)
 				} else if err != nil {
 					return err
@@ -61,13 +62,11 @@ func pausing(pause bool, cmd *cobra.Command) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return report(cmd, map[string]any{"destination": destination, "paused": pause, "changed": changed}, func(w io.Writer) error {
-				if !changed {
-					did = same
-				}
-				_, err := fmt.Fprintf(w, did, term.Word(destination))
-				return err
-			})
+			if !changed {
+				did = same
+			}
+			outcome := map[string]any{"destination": destination, "paused": pause, "changed": changed}
+			return report(cmd, outcome, func(w io.Writer, _ map[string]any) { fmt.Fprintf(w, did, term.Word(destination)) })
 		})
 	}
 	return cmd

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -95,10 +94,7 @@ func (r *repair) run(cmd *cobra.Command, args []string) (err error) {
 			return err
 		}
 	}
-	return withAdmin(cmd, func(ctx context.Context, a *admin.Admin) error {
-		if err := checkDestination(ctx, a, r.filter.Destination); err != nil {
-			return err
-		}
+	return withAdmin(cmd.Context(), r.filter.Destination, func(ctx context.Context, a *admin.Admin) error {
 		progress := term.StartProgress(cmd.ErrOrStderr(), "Finding the messages")
 		plan, err := a.Preview(ctx, r.verb, r.filter)
 		progress.Stop()
@@ -106,7 +102,7 @@ func (r *repair) run(cmd *cobra.Command, args []string) (err error) {
 			return err
 		}
 		if !wantsJSON(cmd) {
-			if err := r.printPlan(cmd.OutOrStdout(), plan, byID); err != nil {
+			if err := report(cmd, plan, r.printPlan); err != nil {
 				return err
 			}
 		}
@@ -117,13 +113,13 @@ func (r *repair) run(cmd *cobra.Command, args []string) (err error) {
 		case outcome.Applied:
 			outcome.Result, failure = r.apply(cmd, a, plan)
 		case plan.Total > 0:
-			failure = exitWith(exitNeedsYes, fmt.Errorf("nothing has changed yet; add --yes to %s them\n"+
-				"It selects anew: to keep to this range of time, also add %s", r.verb, sameTimes(r.filter, plan)))
+			failure = exitError{exitNeedsYes, fmt.Errorf("nothing has changed yet; add --yes to %s them\n"+
+				"It selects anew: to keep to this range of time, also add %s", r.verb, sameTimes(r.filter, plan))}
 		}
 		if failure == nil && len(plan.Refused) > 0 {
-			failure = exitWith(exitNotFound, nil)
+			failure = exitError{exitNotFound, nil}
 		}
-		return cmp.Or(report(cmd, outcome, func(w io.Writer) error { return r.printResult(w, outcome.Result) }), failure)
+		return cmp.Or(report(cmd, outcome, r.printResult), failure)
 	})
 }
 
@@ -159,32 +155,30 @@ func sameTimes(f admin.Filter, plan *admin.Plan) (flags string) {
 	return flags + "--until " + until.UTC().Format(time.RFC3339Nano)
 }
 
-func (r *repair) printPlan(w io.Writer, plan *admin.Plan, byID bool) error {
-	var out bytes.Buffer
+func (r *repair) printPlan(w io.Writer, plan *admin.Plan) {
 	for _, refusal := range plan.Refused {
-		fmt.Fprintf(&out, "Cannot %s %s: %s.\n", r.verb, refusal.ID, refusal.Why)
+		fmt.Fprintf(w, "Cannot %s %s: %s.\n", r.verb, refusal.ID, refusal.Why)
 	}
-	if !byID {
-		fmt.Fprintf(&out, "Found %s to %s in %s.\n", term.Plural(plan.Total, "message"), r.verb, term.Word(r.filter.Destination))
-		if plan.Expired > 0 {
-			fmt.Fprintf(&out, "Left out %s past expires_at.\n", term.Plural(plan.Expired, "message"))
-		}
+	if len(r.filter.IDs) > 0 {
+		return
 	}
-	if !byID && plan.Total > 0 {
-		printGroups(&out, plan)
+	fmt.Fprintf(w, "Found %s to %s in %s.\n", term.Plural(plan.Total, "message"), r.verb, term.Word(r.filter.Destination))
+	if plan.Expired > 0 {
+		fmt.Fprintf(w, "Left out %s past expires_at.\n", term.Plural(plan.Expired, "message"))
+	}
+	if plan.Total > 0 {
+		printGroups(w, plan)
 		if r.verb == admin.Replay {
-			fmt.Fprintf(&out, "At %d a second, that takes about %s.\n", r.rate, seconds(max(1, float64(plan.Total)/float64(r.rate))))
+			fmt.Fprintf(w, "At %d a second, that takes about %s.\n", r.rate, seconds(max(1, float64(plan.Total)/float64(r.rate))))
 		}
 	}
-	_, err := out.WriteTo(w)
-	return err
 }
 
-func printGroups(out *bytes.Buffer, plan *admin.Plan) {
+func printGroups(w io.Writer, plan *admin.Plan) {
 	const mostReasons = 15
 	if len(plan.Reasons) > 0 {
-		out.WriteString("\n")
-		table, rest := term.NewTable(out, "MESSAGES", "OLDEST", "REASON"), plan.Total
+		fmt.Fprint(w, "\n")
+		table, rest := term.NewTable(w, "MESSAGES", "OLDEST", "REASON"), plan.Total
 		for _, g := range plan.Reasons[:min(len(plan.Reasons), mostReasons)] {
 			table.Row(g.Count, term.Duration(plan.At.Sub(g.Oldest)), cmp.Or(g.Reason, "(never failed)"))
 			rest -= g.Count.N
@@ -192,27 +186,24 @@ func printGroups(out *bytes.Buffer, plan *admin.Plan) {
 		if rest > 0 {
 			table.Row(humanize.Comma(rest), "", "(other reasons)")
 		}
-		_ = table.Flush()
+		table.Flush()
 	}
-	out.WriteString("\n")
-	table := term.NewTable(out, "MESSAGES", "AGE")
+	fmt.Fprint(w, "\n")
+	table := term.NewTable(w, "MESSAGES", "AGE")
 	for _, g := range plan.Ages {
 		if g.Messages > 0 {
 			table.Row(humanize.Comma(g.Messages), g.Age)
 		}
 	}
-	_ = table.Flush()
-	out.WriteString("\n")
+	table.Flush()
+	fmt.Fprint(w, "\n")
 }
 
-func (r *repair) printResult(w io.Writer, result admin.Result) error {
-	if result == (admin.Result{}) {
-		return nil
+func (r *repair) printResult(w io.Writer, outcome repairOutcome) {
+	did := fmt.Sprintf("%s %s.", r.done, term.Plural(outcome.Changed, "message"))
+	if outcome.Skipped > 0 {
+		fmt.Fprintf(w, "%s %s more had moved on meanwhile.\n", did, humanize.Comma(outcome.Skipped))
+	} else if outcome.Changed > 0 {
+		fmt.Fprintln(w, did)
 	}
-	text := fmt.Sprintf("%s %s.", r.done, term.Plural(result.Changed, "message"))
-	if result.Skipped > 0 {
-		text += fmt.Sprintf(" %s more had moved on meanwhile.", humanize.Comma(result.Skipped))
-	}
-	_, err := fmt.Fprintln(w, text)
-	return err
 }

@@ -26,15 +26,6 @@ func sections() []config.Section {
 	return all
 }
 
-type databaseSettings struct {
-	URL config.Secret `envconfig:"RELAY_DATABASE_URL" needed:"true" expect:"a PostgreSQL URL or keyword=value string" desc:"The database that holds the outbox. It may be a transaction pooler."`
-}
-
-func (s *databaseSettings) Check() error {
-	_, _, err := s.URL.Postgres()
-	return err
-}
-
 type logSettings struct {
 	Level  config.Choice `envconfig:"RELAY_LOG_LEVEL" default:"info" oneof:"debug,info,warn,error" desc:"The least severe level that is logged."`
 	Format config.Choice `envconfig:"RELAY_LOG_FORMAT" default:"text" oneof:"text,json" desc:"The form of the lines on standard error."`
@@ -58,6 +49,12 @@ func startLog() (*slog.Logger, error) {
 	return log, err
 }
 
+// loadSettings starts the log, and fills a group of variables.
+func loadSettings(group any) (*slog.Logger, error) {
+	log, logErr := startLog()
+	return log, mistakes(config.Load(group), logErr)
+}
+
 // mistakes gathers errors in the environment into one list, or returns nil.
 func mistakes(problems ...error) error {
 	joined := errors.Join(problems...)
@@ -66,4 +63,12 @@ func mistakes(problems ...error) error {
 	}
 	return fmt.Errorf("the configuration is not valid (`relay run --help` lists the variables):\n  %s",
 		strings.ReplaceAll(joined.Error(), "\n", "\n  "))
+}
+
+// blame names the variables that an error is about. It passes nil on.
+func blame(variables string, err error) error {
+	if err != nil {
+		return fmt.Errorf("%s: %w", variables, err)
+	}
+	return nil
 }

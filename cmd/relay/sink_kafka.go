@@ -44,14 +44,8 @@ func (s *kafkaSettings) Check() error {
 		problems = append(problems, fmt.Errorf("%s, %s and %s: expected all three or none",
 			s.Mechanism.Name(), s.Username.Name(), s.Password.Name()))
 	}
-	_, _, loginErr := s.credentials()
+	_, _, loginErr := credentials(&s.Username, &s.Password)()
 	return errors.Join(append(problems, tlsErr, loginErr)...)
-}
-
-func (s *kafkaSettings) credentials() (user, password string, err error) {
-	user, userErr := s.Username.Read()
-	password, passwordErr := s.Password.Read()
-	return user, password, errors.Join(userErr, passwordErr)
 }
 
 func (s *kafkaSettings) open(log *slog.Logger) (sinks.Sink, error) {
@@ -69,11 +63,8 @@ func (s *kafkaSettings) open(log *slog.Logger) (sinks.Sink, error) {
 		CreateTopics:    s.CreateTopics.Value,
 		TLS:             tlsConfig,
 		SASLMechanism:   s.Mechanism.Value,
-		Credentials:     s.credentials,
+		Credentials:     credentials(&s.Username, &s.Password),
 		Logger:          log,
 	})
-	if err != nil {
-		return nil, fmt.Errorf("RELAY_KAFKA_*: %w", err)
-	}
-	return sink, nil
+	return sink, blame("RELAY_KAFKA_*", err)
 }

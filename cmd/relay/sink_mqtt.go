@@ -2,7 +2,6 @@ package main
 
 import (
 	"errors"
-	"fmt"
 	"log/slog"
 
 	"github.com/outboxrelay/outbox-relay/internal/config"
@@ -23,29 +22,20 @@ type mqttSettings struct {
 	KeyFile  config.Text `envconfig:"RELAY_MQTT_TLS_KEY_FILE" expect:"the path of a PEM file" desc:"The client certificate's key."`
 }
 
-func (s *mqttSettings) credentials() (user, password string, err error) {
-	user, userErr := s.Username.Read()
-	password, passwordErr := s.Password.Read()
-	return user, password, errors.Join(userErr, passwordErr)
-}
-
 func (s *mqttSettings) open(*slog.Logger) (sinks.Sink, error) {
 	url, urlErr := s.URL.Read()
-	_, _, loginErr := s.credentials()
+	_, _, loginErr := credentials(&s.Username, &s.Password)()
 	tlsConfig, tlsErr := config.TLS(&s.CAFile, &s.CertFile, &s.KeyFile)
 	if err := errors.Join(urlErr, loginErr, tlsErr); err != nil {
 		return nil, err
 	}
 	sink, err := mqtt.New(mqtt.Config{
 		URL:           url,
-		Credentials:   s.credentials,
+		Credentials:   credentials(&s.Username, &s.Password),
 		ClientID:      s.ClientID.Value,
 		QoS:           s.QoS.Value,
 		AllowUnrouted: s.AllowUnrouted.Value,
 		TLS:           tlsConfig,
 	})
-	if err != nil {
-		return nil, fmt.Errorf("RELAY_MQTT_*: %w", err)
-	}
-	return sink, nil
+	return sink, blame("RELAY_MQTT_*", err)
 }

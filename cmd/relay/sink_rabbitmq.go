@@ -65,8 +65,5 @@ func (s *rabbitMQSettings) open(log *slog.Logger) (sinks.Sink, error) {
 		TLS:           tlsConfig,
 		Logger:        log,
 	})
-	if err != nil {
-		return nil, fmt.Errorf("RELAY_RABBITMQ_*: %w", err)
-	}
-	return sink, nil
+	return sink, blame("RELAY_RABBITMQ_*", err)
 }

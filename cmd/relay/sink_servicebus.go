@@ -35,8 +35,5 @@ func (s *serviceBusSettings) open(*slog.Logger) (_ sinks.Sink, err error) {
 		}
 	}
 	sink, err := servicebus.New(cfg)
-	if err != nil {
-		return nil, fmt.Errorf("RELAY_SERVICEBUS_*: %w", err)
-	}
-	return sink, nil
+	return sink, blame("RELAY_SERVICEBUS_*", err)
 }

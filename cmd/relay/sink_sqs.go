@@ -39,10 +39,8 @@ func (s *sqsSettings) Check() error {
 
 // Retrieve gives the keys a short life, so that rotated files are read again.
 func (s *sqsSettings) Retrieve(context.Context) (aws.Credentials, error) {
-	id, idErr := s.KeyID.Read()
-	secret, secretErr := s.SecretKey.Read()
-	return aws.Credentials{AccessKeyID: id, SecretAccessKey: secret, CanExpire: true, Expires: time.Now().Add(10 * time.Second)},
-		errors.Join(idErr, secretErr)
+	id, secret, err := credentials(&s.KeyID, &s.SecretKey)()
+	return aws.Credentials{AccessKeyID: id, SecretAccessKey: secret, CanExpire: true, Expires: time.Now().Add(10 * time.Second)}, err
 }
 
 func (s *sqsSettings) open(*slog.Logger) (_ sinks.Sink, err error) {
@@ -58,8 +56,5 @@ func (s *sqsSettings) open(*slog.Logger) (_ sinks.Sink, err error) {
 		account.BaseEndpoint = &s.Endpoint.Value
 	}
 	sink, err := sqs.New(sqs.Config{AWS: account, Queue: s.Queue.Value})
-	if err != nil {
-		return nil, fmt.Errorf("RELAY_SQS_*: %w", err)
-	}
-	return sink, nil
+	return sink, blame("RELAY_SQS_*", err)
 }

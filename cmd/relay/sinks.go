@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"log/slog"
 	"os"
 
@@ -40,10 +41,23 @@ func openSink(name string, log *slog.Logger) (sinks.Sink, error) {
 			if err := config.Load(settings); err != nil {
 				return nil, err
 			}
-			return settings.open(log)
+			sink, err := settings.open(log)
+			if err != nil {
+				return nil, err // beside which sink may hold a nil pointer
+			}
+			return sink, nil
 		}
 	}
 	return nil, nil
+}
+
+// credentials reads a login anew at each call, since its files may have been replaced.
+func credentials(user, password *config.Secret) func() (string, string, error) {
+	return func() (string, string, error) {
+		name, nameErr := user.Read()
+		secret, secretErr := password.Read()
+		return name, secret, errors.Join(nameErr, secretErr)
+	}
 }
 
 type stdoutSettings struct{}

@@ -1,7 +1,7 @@
 package main
 
 import (
-	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,6 +15,7 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/term"
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
 func statusCommand() *cobra.Command {
@@ -32,7 +33,7 @@ func statusCommand() *cobra.Command {
 			if interval < 100*time.Millisecond {
 				return errors.New("--interval is too short: expected at least 100ms")
 			}
-			return withAdmin(cmd, func(ctx context.Context, a *admin.Admin) error {
+			return withAdmin(cmd.Context(), "", func(ctx context.Context, a *admin.Admin) error {
 				if watch {
 					return watchStatus(cmd, a, destination, interval)
 				}
@@ -40,13 +41,8 @@ func statusCommand() *cobra.Command {
 				if err != nil {
 					return err
 				}
-				if err := report(cmd, overview, func(w io.Writer) error { return printStatus(w, overview) }); err != nil {
-					return err
-				}
-				if slices.ContainsFunc(overview.Destinations, func(s admin.Status) bool { return len(s.Problems) > 0 }) {
-					return exitWith(exitAttention, nil)
-				}
-				return nil
+				troubled := slices.ContainsFunc(overview.Destinations, func(s admin.Status) bool { return len(s.Problems) > 0 })
+				return cmp.Or(report(cmd, overview, printStatus), attentionIf(troubled))
 			})
 		},
 	}
@@ -58,48 +54,38 @@ func statusCommand() *cobra.Command {
 
 // watchStatus outlasts a database's outage, since that is when people watch.
 func watchStatus(cmd *cobra.Command, a *admin.Admin, destination string, interval time.Duration) error {
-	ctx := cmd.Context()
-	for {
+	printFrame := func(w io.Writer, overview *admin.Overview) {
+		if term.IsTerminal(cmd.OutOrStdout()) {
+			fmt.Fprint(w, "\x1b[H\x1b[2J") // clear the screen
+		}
+		fmt.Fprintf(w, "%s\n\n", term.Time(overview.At))
+		printStatus(w, overview)
+		fmt.Fprintln(w)
+	}
+	for ctx := cmd.Context(); ctx.Err() == nil; {
 		started := time.Now()
-		overview, err := a.Status(ctx, destination)
-		switch {
+		switch overview, err := a.Status(ctx, destination); {
 		case ctx.Err() != nil:
-			return nil
 		case errors.Is(err, admin.ErrInvalid):
 			return err
 		case err != nil:
 			explain(cmd.ErrOrStderr(), err)
 		default:
-			if err := report(cmd, overview, func(w io.Writer) error { return printFrame(w, overview) }); err != nil {
+			if err := report(cmd, overview, printFrame); err != nil {
 				return err
 			}
 		}
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-time.After(max(interval, 4*time.Since(started))): // a slow database gets longer rests
-		}
+		_ = wait.For(ctx, max(interval, 4*time.Since(started))) // a slow database gets longer rests
 	}
+	return nil
 }
 
-func printFrame(w io.Writer, overview *admin.Overview) error {
-	var frame bytes.Buffer
-	if term.IsTerminal(w) {
-		frame.WriteString("\x1b[H\x1b[2J") // clear the screen
-	}
-	fmt.Fprintf(&frame, "%s\n\n", term.Time(overview.At))
-	_ = printStatus(&frame, overview)
-	_, err := fmt.Fprintln(w, frame.String())
-	return err
-}
-
-func printStatus(w io.Writer, overview *admin.Overview) error {
-	var out bytes.Buffer
+func printStatus(w io.Writer, overview *admin.Overview) {
 	if len(overview.Destinations) == 0 {
-		_, err := fmt.Fprintln(w, "The outbox is empty, and no relay has started. Try `relay run`, then `relay enqueue`.")
-		return err
+		fmt.Fprintln(w, "The outbox is empty, and no relay has started. Try `relay run`, then `relay enqueue`.")
+		return
 	}
-	flow := term.NewTable(&out, "DESTINATION", "STATE", "RELAYS", "BACKLOG", "OLDEST", "IN/S", "OUT/S", "DRAINS IN", "BLOCKED KEYS")
+	flow := term.NewTable(w, "DESTINATION", "STATE", "RELAYS", "BACKLOG", "OLDEST", "IN/S", "OUT/S", "DRAINS IN", "BLOCKED KEYS")
 	inexact := false
 	for _, s := range overview.Destinations {
 		oldest, drain := "", ""
@@ -115,10 +101,10 @@ func printStatus(w io.Writer, overview *admin.Overview) error {
 			rateText(s.InPerSecond, s.RatesEstimated), rateText(s.OutPerSecond, s.RatesEstimated), drain, s.BlockedKeys)
 		inexact = inexact || s.RatesEstimated || s.BlockedKeys.Capped
 	}
-	_ = flow.Flush()
+	flow.Flush()
 
-	out.WriteString("\n")
-	counts := term.NewTable(&out, "DESTINATION", "PENDING", "SCHEDULED", "RETRYING", "HELD", "DEAD", "SENT", "DISCARDED", "EXPIRED", "UNCONFIRMED")
+	fmt.Fprint(w, "\n")
+	counts := term.NewTable(w, "DESTINATION", "PENDING", "SCHEDULED", "RETRYING", "HELD", "DEAD", "SENT", "DISCARDED", "EXPIRED", "UNCONFIRMED")
 	for _, s := range overview.Destinations {
 		row := []any{term.Word(s.Destination)}
 		for _, status := range admin.Statuses {
@@ -127,24 +113,22 @@ func printStatus(w io.Writer, overview *admin.Overview) error {
 		}
 		counts.Row(row...)
 	}
-	_ = counts.Flush()
+	counts.Flush()
 	if inexact {
-		out.WriteString("\n~ is an estimate, and + is where counting stopped.\n")
+		fmt.Fprint(w, "\n~ is an estimate, and + is where counting stopped.\n")
 	}
 	if overview.More {
-		out.WriteString("\nThere are more destinations: name one with --destination.\n")
+		fmt.Fprint(w, "\nThere are more destinations: name one with --destination.\n")
 	}
 	for _, s := range overview.Destinations {
 		for _, p := range s.Problems {
-			fmt.Fprintf(&out, "\n! %s: %s\n  Next: %s\n", term.Word(s.Destination), term.Line(p.Text), term.Line(p.Next))
+			fmt.Fprintf(w, "\n! %s: %s\n  Next: %s\n", term.Word(s.Destination), term.Line(p.Text), term.Line(p.Next))
 		}
 		if isWaiting(s, overview.At) {
-			fmt.Fprintf(&out, "\n? %s: messages are pending, and nothing was sent in the last %s\n"+
+			fmt.Fprintf(w, "\n? %s: messages are pending, and nothing was sent in the last %s\n"+
 				"  Next: if this lasts, the relay's /readyz names the cause; `relay doctor` tests the broker\n", term.Word(s.Destination), quietAfter)
 		}
 	}
-	_, err := out.WriteTo(w)
-	return err
 }
 
 // quietAfter is too soon to call a destination stalled, and too late to call it ok.

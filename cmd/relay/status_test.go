@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
@@ -32,9 +31,9 @@ func TestAnOutageIsNotOkInItsFirstMinute(t *testing.T) {
 	now := time.Now()
 	show := func(oldestSeconds float64, lastSent time.Duration) string {
 		var out strings.Builder
-		require.NoError(t, printStatus(&out, &admin.Overview{At: now, Destinations: []admin.Status{{
+		printStatus(&out, &admin.Overview{At: now, Destinations: []admin.Status{{
 			Destination: "default", Counts: map[string]admin.Count{"pending": {N: 2}}, OldestSeconds: oldestSeconds, LastSentAt: now.Add(-lastSent),
-		}}}))
+		}}})
 		return out.String()
 	}
 	assert.Regexp(t, `(?s)default +waiting .*/readyz names the cause`, show(8, 9*time.Second))

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bytes"
 	"context"
 	"encoding/hex"
 	"fmt"
@@ -9,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
@@ -53,7 +53,7 @@ func traceCommand() *cobra.Command {
 			if err := mistakes(config.Load(&settings)); err != nil {
 				return err
 			}
-			return withAdmin(cmd, func(ctx context.Context, a *admin.Admin) error {
+			return withAdmin(cmd.Context(), "", func(ctx context.Context, a *admin.Admin) error {
 				s := story{ID: id}
 				if s.Messages, err = a.Trace(ctx, id, destination); err != nil {
 					return err
@@ -65,11 +65,11 @@ func traceCommand() *cobra.Command {
 						s.Messages[i].Body, s.Messages[i].Headers = nil, nil
 					}
 				}
-				if err := report(cmd, s, func(w io.Writer) error { return s.print(w, withBody) }); err != nil {
+				if err := report(cmd, s, func(w io.Writer, s story) { s.print(w, withBody) }); err != nil {
 					return err
 				}
 				if consumerErr == nil && len(s.Messages) == 0 {
-					return exitWith(exitNotFound, nil)
+					return exitError{exitNotFound, nil}
 				}
 				return consumerErr
 			})
@@ -81,51 +81,45 @@ func traceCommand() *cobra.Command {
 }
 
 func (s *story) askConsumers(ctx context.Context, url *config.Secret) error {
-	if !url.IsSet() {
-		for i := range s.Messages {
-			s.Messages[i].AddConsumers([]admin.Event{{Step: "consumed", Text: "set RELAY_CONSUMER_DATABASE_URL to ask a consumer's inbox"}})
+	events := []admin.Event{{Step: "consumed", Text: "set RELAY_CONSUMER_DATABASE_URL to ask a consumer's inbox"}}
+	if url.IsSet() {
+		err := withSchema(ctx, url, "inbox", func(inbox *pgxpool.Pool) (err error) {
+			events, err = admin.ConsumerEvents(ctx, inbox, s.ID)
+			return blame(url.Source(), err)
+		})
+		if err != nil {
+			return err
 		}
-		return nil
-	}
-	inbox, err := connect(ctx, url, "inbox")
-	if err != nil {
-		return err
-	}
-	defer inbox.Close()
-	if s.Consumers, err = admin.ConsumerEvents(ctx, inbox, s.ID); err != nil {
-		return fmt.Errorf("%s: %w", url.Source(), err)
+		s.Consumers = events
 	}
 	for i := range s.Messages {
-		s.Messages[i].AddConsumers(s.Consumers)
+		s.Messages[i].AddConsumers(events)
 	}
 	return nil
 }
 
-func (s *story) print(w io.Writer, withBody bool) error {
-	var out bytes.Buffer
+func (s *story) print(w io.Writer, withBody bool) {
 	if len(s.Messages) == 0 {
-		fmt.Fprintf(&out, "The outbox has no message %s.\n"+
+		fmt.Fprintf(w, "The outbox has no message %s.\n"+
 			"Its transaction rolled back or is still open, it is in another database or destination, or retention has removed it.\n", s.ID)
 		if len(s.Consumers) > 0 {
-			printTimeline(&out, s.Consumers)
+			printTimeline(w, s.Consumers)
 		}
 	}
 	for i := range s.Messages {
 		if i > 0 {
-			out.WriteString("\n")
+			fmt.Fprint(w, "\n")
 		}
-		printTrace(&out, &s.Messages[i], withBody)
+		printTrace(w, &s.Messages[i], withBody)
 	}
 	if slices.ContainsFunc(s.Consumers, func(e admin.Event) bool { return e.Step == "parked" }) {
-		out.WriteString("\nNext: `relay inbox list`, with the consumer's database as RELAY_DATABASE_URL\n")
+		fmt.Fprint(w, "\nNext: `relay inbox list`, with the consumer's database as RELAY_DATABASE_URL\n")
 	}
-	_, err := out.WriteTo(w)
-	return err
 }
 
-func printTrace(out *bytes.Buffer, t *admin.Trace, withBody bool) {
+func printTrace(w io.Writer, t *admin.Trace, withBody bool) {
 	m := &t.Message
-	facts := term.NewTable(out)
+	facts := term.NewTable(w)
 	fact := func(name, value string) {
 		if value != "" {
 			facts.Row(name, value)
@@ -158,19 +152,19 @@ func printTrace(out *bytes.Buffer, t *admin.Trace, withBody bool) {
 	if withBody {
 		fact("Headers", string(t.Headers))
 	}
-	_ = facts.Flush()
-	printTimeline(out, t.Timeline)
+	facts.Flush()
+	printTimeline(w, t.Timeline)
 	if t.Next != "" {
-		fmt.Fprintf(out, "\nNext: %s\n", term.Line(t.Next))
+		fmt.Fprintf(w, "\nNext: %s\n", term.Line(t.Next))
 	}
 	if withBody {
-		printBody(out, t)
+		printBody(w, t)
 	}
 }
 
-func printTimeline(out *bytes.Buffer, events []admin.Event) {
-	out.WriteString("\n")
-	table := term.NewTable(out, "WHEN", "STEP", "EVIDENCE")
+func printTimeline(w io.Writer, events []admin.Event) {
+	fmt.Fprint(w, "\n")
+	table := term.NewTable(w, "WHEN", "STEP", "EVIDENCE")
 	for _, e := range events {
 		when, text := "", e.Text
 		if !e.At.IsZero() {
@@ -181,19 +175,19 @@ func printTimeline(out *bytes.Buffer, events []admin.Event) {
 		}
 		table.Row(when, e.Step, text)
 	}
-	_ = table.Flush()
+	table.Flush()
 }
 
-func printBody(out *bytes.Buffer, t *admin.Trace) {
+func printBody(w io.Writer, t *admin.Trace) {
 	switch {
 	case t.Body == nil:
-		out.WriteString("\nIt has no body: it is a tombstone.\n")
+		fmt.Fprint(w, "\nIt has no body: it is a tombstone.\n")
 	case t.Binary:
-		out.WriteString("\nBody:\n" + hex.Dump(t.Body))
+		fmt.Fprint(w, "\nBody:\n"+hex.Dump(t.Body))
 	default:
-		out.WriteString("\nBody:\n" + strings.TrimSuffix(term.Block(string(t.Body)), "\n") + "\n")
+		fmt.Fprint(w, "\nBody:\n"+strings.TrimSuffix(term.Block(string(t.Body)), "\n")+"\n")
 	}
 	if rest := t.BodyBytes - len(t.Body); rest > 0 {
-		fmt.Fprintf(out, "(and %s more)\n", term.Plural(rest, "byte"))
+		fmt.Fprintf(w, "(and %s more)\n", term.Plural(rest, "byte"))
 	}
 }
