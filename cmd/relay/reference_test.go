@@ -31,7 +31,7 @@ This page lists the [commands](#commands) and the [variables](#variables). A com
 func TestTheReferenceIsCurrent(t *testing.T) {
 	const path = "docs/reference.md"
 	want := referenceIntroduction + "\n## Commands\n" + commandsMarkdown(rootCommand(), map[string]string{}) +
-		"\n## Variables\n" + config.Markdown(sections()...)
+		"\n## Variables\n" + variablesMarkdown()
 	if *update {
 		require.NoError(t, os.WriteFile("../../"+path, []byte(want), 0o600))
 	}
@@ -42,6 +42,24 @@ func TestTheReferenceIsCurrent(t *testing.T) {
 	for _, name := range regexp.MustCompile(`RELAY_\w+`).FindAllString(page, -1) {
 		assert.Contains(t, help, name)
 	}
+}
+
+func variablesMarkdown() string {
+	var b strings.Builder
+	for _, section := range sections() {
+		for i, v := range section.Describe() {
+			if i == 0 {
+				fmt.Fprintf(&b, "\n### %s\n\n| Variable | Default | Takes | Meaning |\n|---|---|---|---|\n", section.Title)
+			}
+			if v.Required {
+				v.Default = "required"
+			} else if v.Default != "" {
+				v.Default = "`" + v.Default + "`"
+			}
+			fmt.Fprintf(&b, "| `%s` | %s | %s | %s |\n", strings.Join(v.Names, "`, `"), v.Default, v.Takes, v.Meaning)
+		}
+	}
+	return b.String()
 }
 
 // commandsMarkdown describes every command below parent. Many share their flags,

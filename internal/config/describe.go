@@ -16,55 +16,44 @@ type Section struct {
 	Group any
 }
 
+// Description is what there is to say of a variable.
+type Description struct {
+	Names                   []string
+	Required                bool
+	Default, Takes, Meaning string
+}
+
+// Describe lists the section's variables.
+func (s Section) Describe() (all []Description) {
+	for _, f := range fields(s.Group) {
+		v := f.base()
+		names := []string{v.Name()}
+		if _, ok := f.(*Secret); ok {
+			names = append(names, v.Name()+fileSuffix)
+		}
+		all = append(all, Description{names, v.required(), v.tag.Get("default"), f.expected(), v.tag.Get("desc")})
+	}
+	return all
+}
+
 // Help lists the variables for a terminal.
 func Help(sections ...Section) string {
 	var b strings.Builder
-	for _, section := range withVariables(sections) {
-		fmt.Fprintf(&b, "\n%s:\n", section.Title)
-		for _, f := range fields(section.Group) {
-			v := f.base()
-			fmt.Fprintf(&b, "  %s", strings.Join(names(f), " or "))
-			if v.required() {
+	for _, section := range sections {
+		for i, v := range section.Describe() {
+			if i == 0 {
+				fmt.Fprintf(&b, "\n%s:\n", section.Title)
+			}
+			fmt.Fprintf(&b, "  %s", strings.Join(v.Names, " or "))
+			if v.Required {
 				b.WriteString(" (required)")
-			} else if fallback := v.tag.Get("default"); fallback != "" {
-				fmt.Fprintf(&b, " (default %s)", fallback)
+			} else if v.Default != "" {
+				fmt.Fprintf(&b, " (default %s)", v.Default)
 			}
-			fmt.Fprintf(&b, "\n      %s\n      Takes %s.\n", v.tag.Get("desc"), f.expected())
+			fmt.Fprintf(&b, "\n      %s\n      Takes %s.\n", v.Meaning, v.Takes)
 		}
 	}
 	return b.String()
-}
-
-// Markdown lists the variables as tables for the docs.
-func Markdown(sections ...Section) string {
-	var b strings.Builder
-	for _, section := range withVariables(sections) {
-		fmt.Fprintf(&b, "\n### %s\n\n| Variable | Default | Takes | Meaning |\n|---|---|---|---|\n", section.Title)
-		for _, f := range fields(section.Group) {
-			v := f.base()
-			fallback := v.tag.Get("default")
-			if v.required() {
-				fallback = "required"
-			} else if fallback != "" {
-				fallback = "`" + fallback + "`"
-			}
-			fmt.Fprintf(&b, "| `%s` | %s | %s | %s |\n",
-				strings.Join(names(f), "`, `"), fallback, f.expected(), v.tag.Get("desc"))
-		}
-	}
-	return b.String()
-}
-
-func withVariables(sections []Section) []Section {
-	return slices.DeleteFunc(slices.Clone(sections), func(s Section) bool { return len(fields(s.Group)) == 0 })
-}
-
-func names(f field) []string {
-	name := f.base().Name()
-	if _, ok := f.(*Secret); ok {
-		return []string{name, name + fileSuffix}
-	}
-	return []string{name}
 }
 
 // Stranger is a RELAY_ variable that means nothing, and the real name most like it.
@@ -79,8 +68,8 @@ var serviceLink = regexp.MustCompile(`^\w+_(SERVICE_HOST=|SERVICE_PORT(_\w+)?=|P
 func Strangers(sections ...Section) []Stranger {
 	var known []string
 	for _, section := range sections {
-		for _, f := range fields(section.Group) {
-			known = append(known, names(f)...)
+		for _, v := range section.Describe() {
+			known = append(known, v.Names...)
 		}
 	}
 	var strangers []Stranger

@@ -7,6 +7,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -30,7 +31,7 @@ func showBody(start []byte, size int) body {
 	for cut := 1; len(start) < size && cut < utf8.UTFMax && cut <= len(start) && !utf8.Valid(text); cut++ {
 		text = start[:len(start)-cut]
 	}
-	if !storable(string(text)) {
+	if outboxdb.CheckText(string(text)) != nil {
 		start = start[:min(len(start), maxHexBytes)]
 		return body{Form: "hex", Text: hex.Dump(start), Shown: len(start), Size: size}
 	}

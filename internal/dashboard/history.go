@@ -9,6 +9,7 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/internal/engine"
 	"github.com/outboxrelay/outbox-relay/internal/rules"
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
 const (
@@ -121,18 +122,13 @@ func quantile(q float64) func(before, after point[counters]) float64 {
 
 // Record keeps the charts' history until the context ends.
 func (d *Dashboard) Record(ctx context.Context) {
-	batches := 0.0
-	go every(ctx, backlogInterval, func() { batches = d.recordBacklog(batches) })
-	every(ctx, sampleInterval, func() { d.history.counters.add(d.readCounters()) })
-}
-
-func every(ctx context.Context, interval time.Duration, work func()) {
-	for ticks := time.Tick(interval); ctx.Err() == nil; {
-		work()
-		select {
-		case <-ctx.Done():
-		case <-ticks:
+	go func() {
+		for batches := 0.0; ctx.Err() == nil; _ = wait.For(ctx, backlogInterval) {
+			batches = d.recordBacklog(batches)
 		}
+	}()
+	for ; ctx.Err() == nil; _ = wait.For(ctx, sampleInterval) {
+		d.history.counters.add(d.readCounters())
 	}
 }
 

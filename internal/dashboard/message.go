@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
 
 const maxHeaders = 100
@@ -35,7 +36,7 @@ func (d *Dashboard) message(r *request) (view, error) {
 	page := messagePage{Trace: t, Shown: showBody(t.Body, t.BodyBytes), Tombstone: t.Body == nil}
 	page.HeaderList, page.HeadersLeftOut = listHeaders(t.Headers)
 	page.CanRetry = slices.Contains([]string{"dead", "retrying"}, t.Message.Status)
-	page.CanDiscard = page.CanRetry || slices.Contains([]string{"pending", "scheduled", "held"}, t.Message.Status)
+	page.CanDiscard = slices.Contains(outboxdb.Unfinished, t.Message.Status)
 	return view{Template: "message", Title: "Message " + t.Message.ID, Data: page}, nil
 }
 

@@ -22,8 +22,7 @@ type notice struct {
 func (d *Dashboard) notices(s *admin.Status, statusErr error) []notice {
 	var all []notice
 	state := d.config.Engine.State()
-	outage := d.outage(s, state)
-	if outage != nil {
+	if outage := d.outage(s, state); outage != nil {
 		all = append(all, *outage)
 	}
 	if statusErr != nil && state.DatabaseUp {
@@ -35,10 +34,8 @@ func (d *Dashboard) notices(s *admin.Status, statusErr error) []notice {
 		all = append(all, n)
 	}
 	if s != nil && s.Paused != nil || s == nil && state.Paused {
-		n := notice{Tone: "warn", Title: "This destination is paused.",
-			Advice: "No relay sends its messages until you run `relay resume --destination " + term.Word(d.config.Destination) + "`."}
-		n.Detail = problemText(s, "paused")
-		all = append(all, n)
+		all = append(all, notice{Tone: "warn", Title: "This destination is paused.", Detail: problemText(s, "paused"),
+			Advice: "No relay sends its messages until you run `relay resume --destination " + term.Word(d.config.Destination) + "`."})
 	}
 	return all
 }

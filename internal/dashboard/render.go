@@ -7,6 +7,7 @@ import (
 	"errors"
 	"html/template"
 	"net/http"
+	"strings"
 	"sync"
 
 	"github.com/dustin/go-humanize"
@@ -37,7 +38,8 @@ type view struct {
 // out the characters that a browser would hide or obey. html/template sees to markup.
 var templateFuncs = template.FuncMap{
 	"visible": term.Line, "lines": term.Block, "cut": term.Cut,
-	"plural": term.Plural[int64], "comma": humanize.Comma, "ago": ago, "stamp": stamp, "prose": prose,
+	"plural": term.Plural[int64], "comma": humanize.Comma, "ago": ago, "stamp": stamp, "split": strings.Split,
+	"odd":   func(n int) bool { return n%2 == 1 },
 	"bytes": func(n int) string { return humanize.IBytes(uint64(n)) },
 }
 

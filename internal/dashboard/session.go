@@ -12,6 +12,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
 
 const (
@@ -115,7 +117,7 @@ func (d *Dashboard) signIn(r *request) (view, error) {
 		form.Problem = "The relay cannot read its token. Its log says why."
 	case token == "" || !matches:
 		form.Problem = "That is not this relay's token."
-	case form.Name == "" || len(form.Name) > maxNameBytes || !storable(form.Name):
+	case form.Name == "" || len(form.Name) > maxNameBytes || outboxdb.CheckText(form.Name) != nil:
 		form.Problem = fmt.Sprintf("Give your name, in up to %d bytes. It is recorded with what you do.", maxNameBytes)
 	default:
 		setSession(r.response, r.Request, seal(token, form.Name, time.Now().Add(sessionLife)), sessionLife)

@@ -2,15 +2,10 @@ package dashboard
 
 import (
 	"math"
-	"strings"
 	"time"
-	"unicode/utf8"
 
 	"github.com/dustin/go-humanize"
 )
-
-// storable reports whether Postgres takes the text.
-func storable(text string) bool { return utf8.ValidString(text) && !strings.ContainsRune(text, 0) }
 
 // figure writes a number with about three digits.
 func figure(v float64) string {
@@ -58,16 +53,3 @@ func ago(t time.Time) string {
 }
 
 func stamp(t time.Time) string { return t.UTC().Format("2006-01-02 15:04:05.000 UTC") }
-
-type phrase struct {
-	Text string
-	Code bool
-}
-
-// prose splits advice at the backquotes around its commands.
-func prose(text string) (phrases []phrase) {
-	for i, part := range strings.Split(text, "`") {
-		phrases = append(phrases, phrase{part, i%2 == 1})
-	}
-	return phrases
-}

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/term"
@@ -19,8 +19,7 @@ func IsTerminal(stream any) bool {
 // Progress shows what long work is doing: at a terminal on one line that
 // changes, elsewhere as a line every five seconds. Short work shows nothing.
 type Progress struct {
-	mu         sync.Mutex
-	text       string
+	text       atomic.Value // a string
 	stop, done chan struct{}
 }
 
@@ -34,21 +33,17 @@ func StartProgress(w io.Writer, text string) *Progress {
 }
 
 func startProgress(w io.Writer, text string, every time.Duration, format, end string) *Progress {
-	p := &Progress{text: text, stop: make(chan struct{}), done: make(chan struct{})}
+	p := &Progress{stop: make(chan struct{}), done: make(chan struct{})}
+	p.Set(text)
 	go func() {
 		defer close(p.done)
-		started, ticker := time.Now(), time.NewTicker(every)
-		defer ticker.Stop()
-		for {
+		for started, ticks := time.Now(), time.Tick(every); ; {
 			select {
 			case <-p.stop:
 				_, _ = io.WriteString(w, end)
 				return
-			case <-ticker.C:
-				p.mu.Lock()
-				text := p.text
-				p.mu.Unlock()
-				_, _ = fmt.Fprintf(w, format, Line(text), Duration(time.Since(started).Round(time.Second)))
+			case <-ticks:
+				_, _ = fmt.Fprintf(w, format, Line(p.text.Load().(string)), Duration(time.Since(started).Round(time.Second)))
 			}
 		}
 	}()
@@ -56,11 +51,7 @@ func startProgress(w io.Writer, text string, every time.Duration, format, end st
 }
 
 // Set changes the text.
-func (p *Progress) Set(text string) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.text = text
-}
+func (p *Progress) Set(text string) { p.text.Store(text) }
 
 // Stop ends the display.
 func (p *Progress) Stop() {
