@@ -49,7 +49,7 @@ func TestPackagesImportOnlyWhatLiesBeneathThem(t *testing.T) {
 		"inbox":              "inbox/internal/ internal/inboxdb internal/migrate internal/wait sinks",
 		"inbox/":             "inbox inbox/internal/ internal/rules internal/wait sinks sinks/rabbitmq",
 		"sinks/":             "sinks sinks/internal/ internal/sinkwrap internal/wait",
-		"internal/dashboard": "internal/admin internal/engine internal/outboxdb internal/rules internal/term",
+		"internal/dashboard": "internal/admin internal/engine internal/outboxdb internal/rules internal/term internal/wait",
 		"internal/metrics":   "internal/engine sinks",
 		"internal/admin":     "internal/outboxdb internal/inboxdb internal/term internal/wait",
 		"internal/doctor":    "internal/outboxdb internal/migrate internal/term sinks",
