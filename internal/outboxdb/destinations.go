@@ -65,7 +65,7 @@ const serviceSQL = `
 	WHERE datname = current_database() AND starts_with(application_name, $2::text)
 	  AND substr(application_name, length($2::text) + 1) ~ '^[0-9a-f]{8}$'`
 
-func (v *Service) queue(b *pgx.Batch, destination string) {
+func (v *Service) queueService(b *pgx.Batch, destination string) {
 	oneRow(b.Queue(serviceSQL, destination, ApplicationName(destination)), &v.Relays, &v.EverServed)
 	queuePause(b, destination, &v.Paused)
 }

@@ -69,7 +69,7 @@ func (s Store) Measure(ctx context.Context, destinations []string) (measures []M
 		for i, destination := range destinations {
 			measures[i].queueCounts(b, destination)
 			measures[i].queueSent(b, destination)
-			measures[i].Service.queue(b, destination)
+			measures[i].queueService(b, destination)
 		}
 	})
 	return measures, now, served, err

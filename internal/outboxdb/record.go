@@ -80,7 +80,7 @@ func (r *Record) queueContext(b *pgx.Batch) {
 	var action Action
 	eachRow(b.Queue(`SELECT at, action, actor, role, coalesce(reason, '') FROM outbox.actions WHERE id = ANY ($1) ORDER BY id`, r.actionIDs),
 		action.fields(), func() { r.Actions = append(r.Actions, action) })
-	r.Service.queue(b, m.Destination)
+	r.queueService(b, m.Destination)
 	if m.Key == nil {
 		return
 	}
