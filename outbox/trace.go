@@ -18,21 +18,13 @@ func withTrace(ctx context.Context, messages []Message) []Message {
 	}
 	traced := propagation.MapCarrier{}
 	propagation.TraceContext{}.Inject(ctx, traced)
+	isParent := func(name string) bool { return strings.EqualFold(name, "traceparent") }
 	messages = slices.Clone(messages)
 	for i, m := range messages {
-		if !namesTrace(m.Headers) {
+		if !slices.ContainsFunc(slices.Collect(maps.Keys(m.Headers)), isParent) {
 			messages[i].Headers = maps.Clone(traced)
 			maps.Copy(messages[i].Headers, m.Headers)
 		}
 	}
 	return messages
-}
-
-func namesTrace(headers map[string]string) bool {
-	for name := range headers {
-		if strings.EqualFold(name, "traceparent") {
-			return true
-		}
-	}
-	return false
 }

@@ -34,7 +34,15 @@ func adoptCommand() *cobra.Command {
 					return fmt.Errorf("--connector: %w", err)
 				}
 			}
-			return printAdoption(cmd, request)
+			ctx, cancel := context.WithTimeout(cmd.Context(), time.Minute)
+			defer cancel()
+			return withDatabase(ctx, "outbox", func(pool *pgxpool.Pool) error {
+				script, err := adopt.SQL(ctx, outboxdb.New(pool, outboxdb.DefaultSchema), request)
+				if err == nil {
+					_, err = fmt.Fprint(cmd.OutOrStdout(), script)
+				}
+				return err
+			})
 		},
 	}
 	flags := cmd.Flags()
@@ -68,16 +76,4 @@ func readConnector(cmd *cobra.Command, path string) (adopt.Router, error) {
 		cmd.PrintErrln("relay: warning:", warning)
 	}
 	return router, err
-}
-
-func printAdoption(cmd *cobra.Command, request adopt.Request) error {
-	ctx, cancel := context.WithTimeout(cmd.Context(), time.Minute)
-	defer cancel()
-	return withDatabase(ctx, "outbox", func(pool *pgxpool.Pool) error {
-		script, err := adopt.SQL(ctx, outboxdb.New(pool, outboxdb.DefaultSchema), request)
-		if err == nil {
-			_, err = fmt.Fprint(cmd.OutOrStdout(), script)
-		}
-		return err
-	})
 }

@@ -9,7 +9,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/xhit/go-str2duration/v2"
 
-	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -17,7 +17,7 @@ const timeHelp = "Times look like 2026-03-01T09:30:00Z, '2026-03-01 09:30' (UTC)
 	"time is when it was sent or otherwise finished or, until then, when it was written."
 
 // addFilterFlags adds the flags that select messages of the given statuses.
-func addFilterFlags(cmd *cobra.Command, f *admin.Filter, statuses ...string) {
+func addFilterFlags(cmd *cobra.Command, f *outboxdb.Filter, statuses ...string) {
 	flags := cmd.Flags()
 	flags.StringVar(&f.Topic, "topic", "", "only this topic")
 	flags.Func("key", "only this `key`", func(key string) error { f.Key = &key; return nil })

@@ -14,10 +14,13 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/outboxrelay/outbox-relay/internal/config"
+	"github.com/outboxrelay/outbox-relay/internal/engine"
+	"github.com/outboxrelay/outbox-relay/internal/metrics"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
-func newRegistry(engine prometheus.Collector) *prometheus.Registry {
+// routes answers probes and scrapes under any host name. The dashboard checks its own.
+func routes(relay *engine.Engine, dashboard http.Handler) http.Handler {
 	b := readBuild()
 	buildInfo := prometheus.NewGauge(prometheus.GaugeOpts{
 		Name:        "outbox_relay_build_info",
@@ -26,18 +29,14 @@ func newRegistry(engine prometheus.Collector) *prometheus.Registry {
 	})
 	buildInfo.Set(1)
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(engine, buildInfo, collectors.NewGoCollector(),
+	registry.MustRegister(metrics.New(relay), buildInfo, collectors.NewGoCollector(),
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	return registry
-}
 
-// routes answers probes and scrapes under any host name. The dashboard checks its own.
-func routes(metrics prometheus.Gatherer, live, ready func() error, dashboard http.Handler) http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("/", dashboard)
-	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{MaxRequestsInFlight: 16}))
-	mux.Handle("GET /healthz", probe(live))
-	mux.Handle("GET /readyz", probe(ready))
+	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: 16}))
+	mux.Handle("GET /healthz", probe(relay.Live))
+	mux.Handle("GET /readyz", probe(relay.Ready))
 	return mux
 }
 

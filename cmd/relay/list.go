@@ -9,12 +9,13 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
 func listCommand() *cobra.Command {
 	var (
-		filter  admin.Filter
+		filter  outboxdb.Filter
 		after   string
 		limit   int
 		blocked bool
@@ -45,7 +46,7 @@ func listCommand() *cobra.Command {
 			})
 		},
 	}
-	addFilterFlags(cmd, &filter, admin.Statuses...)
+	addFilterFlags(cmd, &filter, outboxdb.Statuses...)
 	cmd.Flags().StringVar(&filter.Destination, "destination", "", "only this destination")
 	cmd.Flags().IntVar(&limit, "limit", 50, "the most to list, up to 1000")
 	cmd.Flags().StringVar(&after, "after", "", "go on from the `place` that the page before gave")
@@ -53,7 +54,7 @@ func listCommand() *cobra.Command {
 	return cmd
 }
 
-func printPage(w io.Writer, page *admin.Page) {
+func printPage(w io.Writer, page *outboxdb.Page) {
 	if len(page.Messages) == 0 {
 		fmt.Fprint(w, "No messages found.\n")
 	} else {
@@ -72,8 +73,8 @@ func printPage(w io.Writer, page *admin.Page) {
 }
 
 type blockedKeys struct {
-	Keys []admin.BlockedKey `json:"keys"`
-	More bool               `json:"more"`
+	Keys []outboxdb.BlockedKey `json:"keys"`
+	More bool                  `json:"more"`
 }
 
 func printBlocked(w io.Writer, blocked blockedKeys) {
@@ -83,7 +84,7 @@ func printBlocked(w io.Writer, blocked blockedKeys) {
 	}
 	table := term.NewTable(w, "KEY", "DESTINATION", "HELD", "SINCE", "BEHIND", "STATUS", "LAST ERROR")
 	for _, k := range blocked.Keys {
-		blocker := admin.Message{Status: "being freed"}
+		blocker := outboxdb.Message{Status: "being freed"}
 		if k.Blocker != nil {
 			blocker = *k.Blocker
 		}

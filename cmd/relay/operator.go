@@ -14,6 +14,7 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/config"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -84,13 +85,13 @@ func checkDestination(ctx context.Context, a *admin.Admin, name string) error {
 	return exitError{exitNotFound, fmt.Errorf("the destination %s has no messages and has never had a relay; %s", term.Word(name), next)}
 }
 
-func addOperatorFlags(cmd *cobra.Command, by *admin.Operator) {
+func addOperatorFlags(cmd *cobra.Command, by *outboxdb.Operator) {
 	cmd.Flags().StringVar(&by.Name, "by", "", "your name, for the record (default: your login)")
 	cmd.Flags().StringVar(&by.Reason, "reason", "", "why, for the record")
 }
 
 // named fills in the login of an operator who gave no name.
-func named(by admin.Operator) admin.Operator {
+func named(by outboxdb.Operator) outboxdb.Operator {
 	login := fmt.Sprint("uid ", os.Getuid())
 	if current, err := user.Current(); err == nil {
 		login = current.Username

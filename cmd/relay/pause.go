@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -29,7 +30,7 @@ func resumeCommand() *cobra.Command {
 
 func pausing(pause bool, cmd *cobra.Command) *cobra.Command {
 	var destination string
-	var by admin.Operator
+	var by outboxdb.Operator
 	addOperatorFlags(cmd, &by)
 	cmd.Flags().StringVar(&destination, "destination", "", "the destination "+ownDestinationHelp)
 	cmd.Args = cobra.MaximumNArgs(1)

@@ -13,21 +13,22 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
 // repair is a retry, a discard or a replay.
 type repair struct {
-	verb   admin.Verb
+	verb   outboxdb.Verb
 	done   string // the verb's past tense
-	filter admin.Filter
-	by     admin.Operator
+	filter outboxdb.Filter
+	by     outboxdb.Operator
 	yes    bool
 	rate   int
 }
 
 func retryCommand() *cobra.Command {
-	r := &repair{verb: admin.Retry, done: "Retried"}
+	r := &repair{verb: outboxdb.Retry, done: "Retried"}
 	return r.command(&cobra.Command{
 		Short: "Give dead or retrying messages a fresh start",
 		Long: "Make dead or retrying messages due now, with no attempts counted. Each keeps its place in its\n" +
@@ -37,7 +38,7 @@ func retryCommand() *cobra.Command {
 }
 
 func discardCommand() *cobra.Command {
-	r := &repair{verb: admin.Discard, done: "Discarded"}
+	r := &repair{verb: outboxdb.Discard, done: "Discarded"}
 	return r.command(&cobra.Command{
 		Short: "Give up on messages, and let their keys go on",
 		Long: "Give up on unfinished messages for good, and let the later messages of their keys go on.\n" +
@@ -47,7 +48,7 @@ func discardCommand() *cobra.Command {
 }
 
 func replayCommand() *cobra.Command {
-	r := &repair{verb: admin.Replay, done: "Replayed"}
+	r := &repair{verb: outboxdb.Replay, done: "Replayed"}
 	cmd := r.command(&cobra.Command{
 		Short: "Send retained messages again",
 		Long: "Have the relays send retained messages again, in each key's order and with the same ids.\n" +
@@ -85,9 +86,9 @@ func (r *repair) run(cmd *cobra.Command, args []string) (err error) {
 		return errors.New("the id is empty: give it a value, or leave it out")
 	case !byID && !hasFilter(cmd):
 		return fmt.Errorf("give message ids or a filter; see `relay %s --help`", r.verb)
-	case r.verb == admin.Discard && (byID || r.yes) && strings.TrimSpace(r.by.Reason) == "":
+	case r.verb == outboxdb.Discard && (byID || r.yes) && strings.TrimSpace(r.by.Reason) == "":
 		return errors.New("a discard cannot be undone: say why with --reason, for the record")
-	case r.verb == admin.Replay && r.rate < 1:
+	case r.verb == outboxdb.Replay && r.rate < 1:
 		return errors.New("--rate must be at least 1")
 	case !byID:
 		if r.filter.Destination, err = ownDestination(r.filter.Destination); err != nil {
@@ -144,7 +145,7 @@ func (r *repair) apply(cmd *cobra.Command, a *admin.Admin, plan *admin.Plan) (ad
 // sameTimes gives the flags that hold a later command to a plan's range of time.
 // Without them a --since of 2h would move on, and new messages would match, as
 // would those that a replay has sent already.
-func sameTimes(f admin.Filter, plan *admin.Plan) (flags string) {
+func sameTimes(f outboxdb.Filter, plan *admin.Plan) (flags string) {
 	if !f.Since.IsZero() {
 		flags = "--since " + f.Since.UTC().Format(time.RFC3339Nano) + " "
 	}
@@ -168,7 +169,7 @@ func (r *repair) printPlan(w io.Writer, plan *admin.Plan) {
 	}
 	if plan.Total > 0 {
 		printGroups(w, plan)
-		if r.verb == admin.Replay {
+		if r.verb == outboxdb.Replay {
 			fmt.Fprintf(w, "At %d a second, that takes about %s.\n", r.rate, seconds(max(1, float64(plan.Total)/float64(r.rate))))
 		}
 	}

@@ -7,7 +7,6 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/internal/config"
 	"github.com/outboxrelay/outbox-relay/internal/engine"
-	"github.com/outboxrelay/outbox-relay/internal/metrics"
 	"github.com/outboxrelay/outbox-relay/internal/tracing"
 )
 
@@ -60,7 +59,7 @@ func run(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		stop, err := serve(ctx, &settings.HTTPAddr, routes(newRegistry(metrics.New(relay)), relay.Live, relay.Ready, pages), log)
+		stop, err := serve(ctx, &settings.HTTPAddr, routes(relay, pages), log)
 		if err != nil {
 			return err
 		}

@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
@@ -66,7 +67,7 @@ func watchStatus(cmd *cobra.Command, a *admin.Admin, destination string, interva
 		started := time.Now()
 		switch overview, err := a.Status(ctx, destination); {
 		case ctx.Err() != nil:
-		case errors.Is(err, admin.ErrInvalid):
+		case errors.Is(err, outboxdb.ErrInvalid):
 			return err
 		case err != nil:
 			explain(cmd.ErrOrStderr(), err)
@@ -107,7 +108,7 @@ func printStatus(w io.Writer, overview *admin.Overview) {
 	counts := term.NewTable(w, "DESTINATION", "PENDING", "SCHEDULED", "RETRYING", "HELD", "DEAD", "SENT", "DISCARDED", "EXPIRED", "UNCONFIRMED")
 	for _, s := range overview.Destinations {
 		row := []any{term.Word(s.Destination)}
-		for _, status := range admin.Statuses {
+		for _, status := range outboxdb.Statuses {
 			row = append(row, s.Counts[status])
 			inexact = inexact || s.Counts[status].Capped || s.Counts[status].Estimated
 		}

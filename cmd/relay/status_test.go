@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
 )
 
@@ -32,7 +33,7 @@ func TestAnOutageIsNotOkInItsFirstMinute(t *testing.T) {
 	show := func(oldestSeconds float64, lastSent time.Duration) string {
 		var out strings.Builder
 		printStatus(&out, &admin.Overview{At: now, Destinations: []admin.Status{{
-			Destination: "default", Counts: map[string]admin.Count{"pending": {N: 2}}, OldestSeconds: oldestSeconds, LastSentAt: now.Add(-lastSent),
+			Destination: "default", Counts: map[string]outboxdb.Count{"pending": {N: 2}}, OldestSeconds: oldestSeconds, LastSentAt: now.Add(-lastSent),
 		}}})
 		return out.String()
 	}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/config"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -45,7 +46,7 @@ func traceCommand() *cobra.Command {
 			if len(args) != 1 {
 				return fmt.Errorf("expected one message id, not %d; `relay list --key KEY` finds it", len(args))
 			}
-			id, err := admin.ParseID(args[0])
+			id, err := outboxdb.ParseID(args[0])
 			if err != nil {
 				return fmt.Errorf("%w; if it is a key, try `relay list --key %s`", err, term.Word(args[0]))
 			}
@@ -93,7 +94,8 @@ func (s *story) askConsumers(ctx context.Context, url *config.Secret) error {
 		s.Consumers = events
 	}
 	for i := range s.Messages {
-		s.Messages[i].AddConsumers(events)
+		timeline := &s.Messages[i].Timeline
+		*timeline = append(slices.DeleteFunc(*timeline, func(e admin.Event) bool { return e.Step == "consumed" }), events...)
 	}
 	return nil
 }
@@ -137,12 +139,8 @@ func printTrace(w io.Writer, t *admin.Trace, withBody bool) {
 	if m.Attempts > 0 {
 		facts.Row("Attempts", m.Attempts)
 	}
-	if !m.DeliverAt.IsZero() {
-		fact("Not before", term.Time(m.DeliverAt))
-	}
-	if !m.ExpiresAt.IsZero() {
-		fact("Expires", term.Time(m.ExpiresAt))
-	}
+	fact("Not before", term.Time(m.DeliverAt))
+	fact("Expires", term.Time(m.ExpiresAt))
 	if t.HeldBy != nil {
 		fact("Held by", fmt.Sprintf("%s (%s): %s", t.HeldBy.ID, t.HeldBy.Status, t.HeldBy.LastError))
 	}
@@ -166,14 +164,10 @@ func printTimeline(w io.Writer, events []admin.Event) {
 	fmt.Fprint(w, "\n")
 	table := term.NewTable(w, "WHEN", "STEP", "EVIDENCE")
 	for _, e := range events {
-		when, text := "", e.Text
-		if !e.At.IsZero() {
-			when = term.Time(e.At)
-		}
 		if !e.Evidence {
-			text = "NONE: " + text
+			e.Text = "NONE: " + e.Text
 		}
-		table.Row(when, e.Step, text)
+		table.Row(term.Time(e.At), e.Step, e.Text)
 	}
 	table.Flush()
 }

@@ -15,24 +15,6 @@ import (
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
 
-// What the outbox's own package defines, so that callers need only this one.
-type (
-	Action     = outboxdb.Action
-	BlockedKey = outboxdb.BlockedKey
-	Count      = outboxdb.Count
-	Filter     = outboxdb.Filter
-	Message    = outboxdb.Message
-	Operator   = outboxdb.Operator
-	Page       = outboxdb.Page
-	Verb       = outboxdb.Verb
-)
-
-// As in outboxdb.
-const Retry, Discard, Replay, MaxBody = outboxdb.Retry, outboxdb.Discard, outboxdb.Replay, outboxdb.MaxBody
-
-// As in outboxdb.
-var ErrInvalid, Statuses, ParseID = outboxdb.ErrInvalid, outboxdb.Statuses, outboxdb.ParseID
-
 // Admin adds plans, statuses and stories to a Store. It is safe for concurrent use.
 type Admin struct {
 	outboxdb.Store

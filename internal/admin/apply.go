@@ -29,14 +29,14 @@ type Options struct {
 
 // Apply carries out a plan in short transactions, beside running relays. Each
 // holds one lane's lock, and so waits for a claim in flight.
-func (a *Admin) Apply(ctx context.Context, p *Plan, by Operator, options Options) (Result, error) {
+func (a *Admin) Apply(ctx context.Context, p *Plan, by outboxdb.Operator, options Options) (Result, error) {
 	if err := by.Check(p.Verb); err != nil {
 		return Result{}, err
 	}
 	destinations := slices.Sorted(maps.Keys(p.targets))
 	w := &work{verb: p.Verb, options: options, patience: a.patience}
 	carryOut := w.change
-	if p.Verb == Replay {
+	if p.Verb == outboxdb.Replay {
 		carryOut = w.replay
 		if err := a.checkReplay(ctx, destinations, options.Rate); err != nil {
 			return Result{}, err
@@ -56,7 +56,7 @@ func (a *Admin) Apply(ctx context.Context, p *Plan, by Operator, options Options
 
 // work is a plan being carried out.
 type work struct {
-	verb     Verb
+	verb     outboxdb.Verb
 	options  Options
 	patience time.Duration
 	repair   *outboxdb.Repair // in the destination whose turn it is
@@ -71,7 +71,7 @@ func (w *work) change(ctx context.Context, targets []outboxdb.Target) error {
 	}
 	for _, targets := range byLane {
 		// Discarding a key's first row would let the next, also to be discarded, go out.
-		if w.verb == Discard {
+		if w.verb == outboxdb.Discard {
 			slices.Reverse(targets)
 		}
 		for chunk := range slices.Chunk(targets, chunkRows) {

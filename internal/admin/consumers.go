@@ -2,7 +2,6 @@ package admin
 
 import (
 	"context"
-	"slices"
 
 	"github.com/jackc/pgx/v5/pgxpool"
 
@@ -14,10 +13,6 @@ import (
 // ConsumerEvents says what the inbox in a consumer's database knows of a
 // message: who processed it, who parked it, or that there is no record.
 func ConsumerEvents(ctx context.Context, inbox *pgxpool.Pool, id string) ([]Event, error) {
-	id, err := ParseID(id)
-	if err != nil {
-		return nil, err
-	}
 	records, err := inboxdb.New(inbox, inboxdb.DefaultSchema).History(ctx, id)
 	if err != nil {
 		return nil, outboxdb.Advise(err)
@@ -41,9 +36,4 @@ func ConsumerEvents(ctx context.Context, inbox *pgxpool.Pool, id string) ([]Even
 		return []Event{{Step: "consumed", Text: nothing}}, nil
 	}
 	return events, nil
-}
-
-// AddConsumers ends the timeline with what ConsumerEvents found.
-func (t *Trace) AddConsumers(events []Event) {
-	t.Timeline = append(slices.DeleteFunc(t.Timeline, func(e Event) bool { return e.Step == "consumed" }), events...)
 }

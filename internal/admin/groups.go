@@ -13,11 +13,11 @@ import (
 type Group struct {
 	// Reason is the start of their last error, with long numbers written as N.
 	// It is empty for messages that never failed.
-	Reason  string    `json:"reason"`
-	Count   Count     `json:"messages"`
-	Oldest  time.Time `json:"oldest"` // by Message.Time
-	Newest  time.Time `json:"newest"`
-	Example Message   `json:"example"`
+	Reason  string           `json:"reason"`
+	Count   outboxdb.Count   `json:"messages"`
+	Oldest  time.Time        `json:"oldest"` // by Message.Time
+	Newest  time.Time        `json:"newest"`
+	Example outboxdb.Message `json:"example"`
 }
 
 const maxGroups = 100
@@ -25,7 +25,7 @@ const maxGroups = 100
 // grouping gathers messages by reason, and drops the reasons past maxGroups.
 type grouping map[string]*Group
 
-func (gs grouping) add(m *Message) {
+func (gs grouping) add(m *outboxdb.Message) {
 	g := gs[m.Reason]
 	if g == nil {
 		if len(gs) == maxGroups {
@@ -60,8 +60,8 @@ func (gs grouping) largestFirst(sampled bool) []Group {
 // destinations.
 func (a *Admin) DeadLetters(ctx context.Context, destination string) ([]Group, error) {
 	groups, sampled, seen := grouping{}, false, map[string]int{}
-	dead := Filter{Destination: destination, Statuses: []string{"dead"}}
-	err := a.EachUnfinished(ctx, dead, outboxdb.CountCap+1, func(m *Message) {
+	dead := outboxdb.Filter{Destination: destination, Statuses: []string{"dead"}}
+	err := a.EachUnfinished(ctx, dead, outboxdb.CountCap+1, func(m *outboxdb.Message) {
 		if seen[m.Destination]++; seen[m.Destination] > outboxdb.CountCap {
 			sampled = true
 		} else {

@@ -22,7 +22,7 @@ const maxPlan = 1_000_000
 
 // Plan is what an action would change. Apply changes these messages and no others.
 type Plan struct {
-	Verb Verb `json:"action"`
+	Verb outboxdb.Verb `json:"action"`
 	// At is when it was made, by the database's clock. As a filter's Until, it
 	// keeps messages that were written later out of a second preview.
 	At      time.Time  `json:"at"`
@@ -34,7 +34,7 @@ type Plan struct {
 	// Refused lists the ids that were asked for and are left out.
 	Refused []Refusal `json:"refused"`
 
-	filter  Filter
+	filter  outboxdb.Filter
 	targets map[string][]outboxdb.Target // by destination, in seq order
 	groups  grouping
 }
@@ -69,15 +69,15 @@ type Refusal struct {
 
 // scopes gives the statuses that each verb can change, and those that it takes
 // when a filter names neither ids nor statuses.
-var scopes = map[Verb]struct{ possible, usual []string }{
-	Retry:   {[]string{"dead", "retrying"}, []string{"dead", "retrying"}},
-	Discard: {outboxdb.Unfinished, []string{"dead"}},
-	Replay:  {[]string{"sent"}, []string{"sent"}},
+var scopes = map[outboxdb.Verb]struct{ possible, usual []string }{
+	outboxdb.Retry:   {[]string{"dead", "retrying"}, []string{"dead", "retrying"}},
+	outboxdb.Discard: {outboxdb.Unfinished, []string{"dead"}},
+	outboxdb.Replay:  {[]string{"sent"}, []string{"sent"}},
 }
 
 // Preview finds the messages that a verb would change. Without ids or statuses,
 // a retry takes dead and retrying messages, and a discard dead ones.
-func (a *Admin) Preview(ctx context.Context, verb Verb, f Filter) (*Plan, error) {
+func (a *Admin) Preview(ctx context.Context, verb outboxdb.Verb, f outboxdb.Filter) (*Plan, error) {
 	f, err := f.Cleaned()
 	if err != nil {
 		return nil, err
@@ -107,15 +107,15 @@ func (a *Admin) Preview(ctx context.Context, verb Verb, f Filter) (*Plan, error)
 	switch {
 	case len(f.IDs) > 0:
 		err = a.planIDs(ctx, p)
-	case verb == Replay:
-		err = a.EachFinalPage(ctx, f, func(messages []Message) bool {
+	case verb == outboxdb.Replay:
+		err = a.EachFinalPage(ctx, f, func(messages []outboxdb.Message) bool {
 			for i := range messages {
 				p.add(&messages[i])
 			}
 			return p.Total <= maxPlan
 		})
 	default:
-		err = a.EachUnfinished(ctx, f, 0, func(m *Message) { p.add(m) })
+		err = a.EachUnfinished(ctx, f, 0, func(m *outboxdb.Message) { p.add(m) })
 	}
 	if err != nil {
 		return nil, err
@@ -131,8 +131,8 @@ func (a *Admin) Preview(ctx context.Context, verb Verb, f Filter) (*Plan, error)
 }
 
 // add reports false for a message that must not be sent any more.
-func (p *Plan) add(m *Message) bool {
-	if p.Verb != Discard && !m.ExpiresAt.IsZero() && !m.ExpiresAt.After(p.At) {
+func (p *Plan) add(m *outboxdb.Message) bool {
+	if p.Verb != outboxdb.Discard && !m.ExpiresAt.IsZero() && !m.ExpiresAt.After(p.At) {
 		p.Expired++
 		return false
 	}
@@ -141,7 +141,7 @@ func (p *Plan) add(m *Message) bool {
 	}
 	age, _ := slices.BinarySearch(ageLimits, p.At.Sub(m.Time))
 	p.Ages[age].Messages++
-	if p.Verb != Replay {
+	if p.Verb != outboxdb.Replay {
 		p.groups.add(m)
 	}
 	return true

@@ -15,10 +15,25 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
 	"github.com/outboxrelay/outbox-relay/relay"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
+
+// Short names for what the tests spell most.
+type (
+	Count    = outboxdb.Count
+	Filter   = outboxdb.Filter
+	Message  = outboxdb.Message
+	Operator = outboxdb.Operator
+	Page     = outboxdb.Page
+	Verb     = outboxdb.Verb
+)
+
+const Retry, Discard, Replay, MaxBody = outboxdb.Retry, outboxdb.Discard, outboxdb.Replay, outboxdb.MaxBody
+
+var ErrInvalid, Statuses, ParseID = outboxdb.ErrInvalid, outboxdb.Statuses, outboxdb.ParseID
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 

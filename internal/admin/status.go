@@ -22,10 +22,10 @@ type Overview struct {
 
 // Status is the state of one destination.
 type Status struct {
-	Destination string           `json:"destination"`
-	Counts      map[string]Count `json:"counts"` // has each of Statuses
+	Destination string                    `json:"destination"`
+	Counts      map[string]outboxdb.Count `json:"counts"` // has each of Statuses
 	// Backlog is the pending, retrying and held rows.
-	Backlog Count `json:"backlog"`
+	Backlog outboxdb.Count `json:"backlog"`
 	// OldestSeconds is the age of the oldest of them that was counted.
 	OldestSeconds float64 `json:"oldest_seconds"`
 	// The rates cover the last minute at most, and come from the rows that are
@@ -34,9 +34,9 @@ type Status struct {
 	OutPerSecond   float64 `json:"out_per_second"`
 	RatesEstimated bool    `json:"rates_estimated"`
 	// DrainSeconds is when no row will be pending at these rates, or nil for never.
-	DrainSeconds *float64  `json:"drain_seconds"`
-	LastSentAt   time.Time `json:"last_sent_at,omitzero"`
-	BlockedKeys  Count     `json:"blocked_keys"`
+	DrainSeconds *float64       `json:"drain_seconds"`
+	LastSentAt   time.Time      `json:"last_sent_at,omitzero"`
+	BlockedKeys  outboxdb.Count `json:"blocked_keys"`
 
 	outboxdb.Service
 	Problems []Problem `json:"problems"`
@@ -83,7 +83,7 @@ func newStatus(destination string, m *outboxdb.Measure) Status {
 	pending, retrying, held := m.Counts["pending"], m.Counts["retrying"], m.Counts["held"]
 	s := Status{
 		Destination: destination, Counts: m.Counts, LastSentAt: m.LastSent, BlockedKeys: m.BlockedKeys, Service: m.Service,
-		Backlog:       Count{N: pending.N + retrying.N + held.N, Capped: retrying.Capped || held.Capped, Estimated: pending.Estimated},
+		Backlog:       outboxdb.Count{N: pending.N + retrying.N + held.N, Capped: retrying.Capped || held.Capped, Estimated: pending.Estimated},
 		OldestSeconds: max(m.Waited["pending"], m.Waited["retrying"], m.Waited["held"]).Seconds(),
 		InPerSecond:   m.UnfinishedRate, oldestPending: m.Waited["pending"],
 	}

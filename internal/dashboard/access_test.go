@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
 
 func TestOnlyTotalsWithoutTheToken(t *testing.T) {
@@ -19,11 +19,11 @@ func TestOnlyTotalsWithoutTheToken(t *testing.T) {
 	id := r.value(`INSERT INTO outbox.messages (status, topic, key, payload, last_error)
 		VALUES ('dead', 'private-topic', 'private-key', 'private-body', 'private-error') RETURNING id`)
 	r.add("held", "private-key", "")
-	_, err := r.config.Admin.Pause(t.Context(), "default", admin.Operator{Name: "private-name", Reason: "private-reason"})
+	_, err := r.config.Admin.Pause(t.Context(), "default", outboxdb.Operator{Name: "private-name", Reason: "private-reason"})
 	require.NoError(t, err)
 	r.unready.Store(new("private-cause"))
 	paths := []string{"dead", "blocked", "messages", "search?q=" + id, "message?id=" + id, "retry?status=dead", "discard?id=" + id}
-	plan, err := r.config.Admin.Preview(t.Context(), admin.Discard, admin.Filter{})
+	plan, err := r.config.Admin.Preview(t.Context(), outboxdb.Discard, outboxdb.Filter{})
 	require.NoError(t, err)
 	form := url.Values{"until": {"2999-01-01T00:00:00Z"}, "seen": {plan.Fingerprint()}, "note": {"why"}}
 

@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"unicode/utf8"
 
-	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
@@ -37,7 +36,7 @@ func showBody(start []byte, size int) body {
 	}
 	shown := body{Form: "text", Shown: len(text), Size: size}
 	var indented bytes.Buffer
-	if size <= maxIndentBytes && json.Indent(&indented, text, "", "  ") == nil && indented.Len() <= admin.MaxBody {
+	if size <= maxIndentBytes && json.Indent(&indented, text, "", "  ") == nil && indented.Len() <= outboxdb.MaxBody {
 		shown.Form, text = "JSON, indented", indented.Bytes()
 	}
 	shown.Text = term.Block(string(text))

@@ -6,9 +6,8 @@ import (
 	"embed"
 	"log/slog"
 	"net/http"
+	"sync"
 	"time"
-
-	"golang.org/x/sync/semaphore"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/engine"
@@ -47,14 +46,14 @@ type Dashboard struct {
 	history history
 	status  statusCache
 	// acting lets one action run at a time, which leaves a connection for pages.
-	acting *semaphore.Weighted
+	acting sync.Mutex
 	// readLimit is how long a page may wait for the database.
 	readLimit time.Duration
 }
 
 // New does no work in the background. Record fills the charts.
 func New(config Config) *Dashboard {
-	return &Dashboard{config: config, acting: semaphore.NewWeighted(1), readLimit: 10 * time.Second}
+	return &Dashboard{config: config, readLimit: 10 * time.Second}
 }
 
 // Handler serves the pages. All lie at the top and link to each other by
@@ -74,10 +73,10 @@ func (d *Dashboard) Handler() http.Handler {
 		"GET /messages": d.private(d.messages),
 		"GET /search":   d.private(d.search),
 		"GET /message":  d.private(d.message),
-		"GET /retry":    d.private(d.preview(admin.Retry)),
-		"POST /retry":   d.private(d.apply(admin.Retry)),
-		"GET /discard":  d.private(d.preview(admin.Discard)),
-		"POST /discard": d.private(d.apply(admin.Discard)),
+		"GET /retry":    d.private(d.preview(outboxdb.Retry)),
+		"POST /retry":   d.private(d.apply(outboxdb.Retry)),
+		"GET /discard":  d.private(d.preview(outboxdb.Discard)),
+		"POST /discard": d.private(d.apply(outboxdb.Discard)),
 	} {
 		mux.Handle(pattern, d.serve(page))
 	}

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
 
 const (
@@ -17,9 +18,9 @@ const (
 
 // selection reads which of this destination's messages an address means. It
 // travels in the query, since a form would rewrite the line ends in a reason.
-func (d *Dashboard) selection(r *request) admin.Filter {
+func (d *Dashboard) selection(r *request) outboxdb.Filter {
 	query := r.URL.Query()
-	f := admin.Filter{Destination: d.config.Destination, IDs: query["id"], Statuses: query["status"]}
+	f := outboxdb.Filter{Destination: d.config.Destination, IDs: query["id"], Statuses: query["status"]}
 	if query.Has("reason") {
 		f.Reason = new(query.Get("reason"))
 	}
@@ -38,20 +39,20 @@ func (d *Dashboard) deadLetters(r *request) (view, error) {
 	return view{Template: "dead", Title: "Dead letters", Data: struct {
 		Groups                      []admin.Group
 		Retried, Discarded, Skipped int64
-	}{groups, number(string(admin.Retry)), number(string(admin.Discard)), number("skipped")}}, err
+	}{groups, number(string(outboxdb.Retry)), number(string(outboxdb.Discard)), number("skipped")}}, err
 }
 
 func (d *Dashboard) blockedKeys(r *request) (view, error) {
 	keys, more, err := d.config.Admin.BlockedKeys(r.Context(), d.config.Destination, blockedRows)
 	return view{Template: "blocked", Title: "Blocked keys", Data: struct {
-		Keys []admin.BlockedKey
+		Keys []outboxdb.BlockedKey
 		More bool
 	}{keys, more}}, err
 }
 
 type listPage struct {
 	Heading, Subject string
-	*admin.Page
+	*outboxdb.Page
 	Older string // the address of the next page
 	// Elsewhere marks messages of other destinations, which these pages do not open.
 	Elsewhere bool
@@ -74,7 +75,7 @@ func (d *Dashboard) messages(r *request) (view, error) {
 	return view{Template: "messages", Title: list.Heading, Data: list}, nil
 }
 
-func older(query url.Values, page *admin.Page) string {
+func older(query url.Values, page *outboxdb.Page) string {
 	if page.Next == "" {
 		return ""
 	}
@@ -87,23 +88,23 @@ func older(query url.Values, page *admin.Page) string {
 // "it never arrived", so other destinations come last rather than not at all.
 func (d *Dashboard) search(r *request) (view, error) {
 	text := r.FormValue("q")
-	var guesses []admin.Filter
-	if id, err := admin.ParseID(text); err == nil {
-		guesses = append(guesses, admin.Filter{IDs: []string{id}})
+	var guesses []outboxdb.Filter
+	if id, err := outboxdb.ParseID(text); err == nil {
+		guesses = append(guesses, outboxdb.Filter{IDs: []string{id}})
 	}
-	guesses = append(guesses, admin.Filter{Key: &text})
+	guesses = append(guesses, outboxdb.Filter{Key: &text})
 	if bare := strings.Trim(text, " \t\r\n\"'\uFEFF"); bare != text {
-		guesses = append(guesses, admin.Filter{Key: &bare})
+		guesses = append(guesses, outboxdb.Filter{Key: &bare})
 	}
 
-	list := listPage{Heading: "Search", Subject: text, Searched: true, Page: &admin.Page{}}
+	list := listPage{Heading: "Search", Subject: text, Searched: true, Page: &outboxdb.Page{}}
 	found := func() (view, error) { return view{Template: "messages", Title: "Search", Query: text, Data: list}, nil }
 	for _, destination := range []string{d.config.Destination, ""} {
 		for _, f := range guesses {
 			f.Destination = destination
 			page, err := d.config.Admin.List(r.Context(), f, "", pageRows)
 			switch {
-			case destination == "" && errors.Is(err, admin.ErrInvalid): // too many destinations to look through
+			case destination == "" && errors.Is(err, outboxdb.ErrInvalid): // too many destinations to look through
 				continue
 			case err != nil:
 				return view{}, err

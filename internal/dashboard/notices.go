@@ -7,6 +7,7 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/engine"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -20,11 +21,8 @@ type notice struct {
 
 // notices says what is wrong with the relay as a whole, the worst first. The status may be nil.
 func (d *Dashboard) notices(s *admin.Status, statusErr error) []notice {
-	var all []notice
 	state := d.config.Engine.State()
-	if outage := d.outage(s, state); outage != nil {
-		all = append(all, *outage)
-	}
+	all := d.outage(s, state)
 	if statusErr != nil && state.DatabaseUp {
 		n := notice{Tone: "warn", Title: "The figures cannot be read.", Detail: statusErr.Error(),
 			Advice: "`relay doctor` checks the database and the role's grants."}
@@ -57,9 +55,9 @@ func failures(s *admin.Status) (all []notice) {
 }
 
 // outage names what keeps all messages from flowing, if anything does.
-func (d *Dashboard) outage(s *admin.Status, state engine.State) *notice {
+func (d *Dashboard) outage(s *admin.Status, state engine.State) []notice {
 	const waiting = "Messages wait in the outbox, and none is lost. "
-	n := &notice{Tone: "bad"}
+	n := notice{Tone: "bad"}
 	unready := d.config.Engine.Ready()
 	if unready != nil {
 		n.Detail = unready.Error()
@@ -78,7 +76,7 @@ func (d *Dashboard) outage(s *admin.Status, state engine.State) *notice {
 	default:
 		return nil
 	}
-	return n
+	return []notice{n}
 }
 
 func problemText(s *admin.Status, kind string) string {
@@ -90,7 +88,7 @@ func problemText(s *admin.Status, kind string) string {
 	return ""
 }
 
-func messagesAre(c admin.Count) string {
+func messagesAre(c outboxdb.Count) string {
 	if c.N == 1 {
 		return "1 message is"
 	}

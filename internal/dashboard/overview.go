@@ -1,11 +1,13 @@
 package dashboard
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -55,11 +57,8 @@ func (d *Dashboard) overview(r *request) (view, error) {
 }
 
 func tiles(s *admin.Status, flowing bool) []tile {
-	var known admin.Status
-	if s != nil {
-		known = *s
-	}
-	count := func(id, name string, c admin.Count, tone, link, note string) tile {
+	known := cmp.Or(s, &admin.Status{})
+	count := func(id, name string, c outboxdb.Count, tone, link, note string) tile {
 		t := tile{ID: id, Name: name, Value: c.String(), Note: note, Link: link}
 		if s == nil {
 			t.Value, t.Note = "–", "not known"

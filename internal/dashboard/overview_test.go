@@ -12,6 +12,7 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/engine"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
 
 func TestTheOverviewNamesWhatIsWrong(t *testing.T) {
@@ -124,7 +125,7 @@ func TestChartValues(t *testing.T) {
 func TestThePendingTileSaysWhetherItDrains(t *testing.T) {
 	note := func(pending int64, drainSeconds *float64, flowing bool) string {
 		return tiles(&admin.Status{
-			Counts: map[string]admin.Count{"pending": {N: pending}}, OutPerSecond: 100, DrainSeconds: drainSeconds,
+			Counts: map[string]outboxdb.Count{"pending": {N: pending}}, OutPerSecond: 100, DrainSeconds: drainSeconds,
 		}, flowing)[0].Note
 	}
 	assert.Equal(t, "keeping up", note(9, new(108.0), true))

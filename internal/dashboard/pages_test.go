@@ -56,9 +56,9 @@ func TestBulkActionsChangeWhatWasPreviewed(t *testing.T) {
 
 	preview = r.get("discard?status=dead&reason=too+large")
 	assert.Contains(t, r.confirm(preview, " ").text(), "a discard needs a reason")
-	require.True(t, r.acting.TryAcquire(1))
+	require.True(t, r.acting.TryLock())
 	assert.Contains(t, r.confirm(preview, "obsolete").text(), "Another action is running")
-	r.acting.Release(1)
+	r.acting.Unlock()
 	assert.Contains(t, r.confirm(preview, "obsolete").text(), "Discarded 1 message.")
 	assert.Equal(t, "retrying retrying discarded retrying dead dead", r.statuses())
 	assert.Equal(t, "retry 3 bound the queue, discard 1 obsolete",

@@ -12,7 +12,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -89,7 +89,7 @@ func problem(status int, title, advice string, cause error) view {
 // explain shows the cause, so only private pages may return an error.
 func explain(err error) view {
 	switch {
-	case errors.Is(err, admin.ErrInvalid):
+	case errors.Is(err, outboxdb.ErrInvalid):
 		return problem(http.StatusBadRequest, "That request is not valid", "Nothing was changed.", err)
 	case errors.Is(err, context.DeadlineExceeded):
 		return problem(http.StatusServiceUnavailable, "PostgreSQL did not answer in time",

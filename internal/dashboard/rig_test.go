@@ -225,7 +225,7 @@ func (r *rig) confirm(preview page, note string, headers ...string) page {
 func (r *rig) overviewSays(want string) (p page) {
 	r.t.Helper()
 	assert.Eventually(r.t, func() bool {
-		r.status.expire()
+		r.status.outdated.Store(true)
 		p = r.get("")
 		return strings.Contains(p.text(), want)
 	}, time.Minute, 20*time.Millisecond)

@@ -63,12 +63,9 @@ func setSession(w http.ResponseWriter, r *http.Request, value string, life time.
 
 // operator returns the name of whoever is signed in, or "".
 func (d *Dashboard) operator(r *http.Request) string {
-	cookie, err := r.Cookie(cookieName(r))
-	if err != nil {
-		return ""
-	}
-	token, err := d.config.Token()
-	if err != nil {
+	cookie, cookieErr := r.Cookie(cookieName(r))
+	token, tokenErr := d.config.Token()
+	if cookieErr != nil || tokenErr != nil {
 		return ""
 	}
 	return unseal(token, cookie.Value)

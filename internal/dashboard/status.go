@@ -3,8 +3,10 @@ package dashboard
 import (
 	"context"
 	"errors"
-	"sync"
+	"sync/atomic"
 	"time"
+
+	"golang.org/x/sync/singleflight"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
 )
@@ -21,42 +23,35 @@ var errNoStatusYet = errors.New("the database has not answered yet")
 
 // statusCache lets any number of viewers cost the database what one does.
 type statusCache struct {
-	mu         sync.Mutex
-	reading    chan struct{} // closed when the read under way ends; nil if there is none
-	status     *admin.Status
-	err        error
-	at         time.Time
-	freshUntil time.Time
+	reads    singleflight.Group
+	latest   atomic.Pointer[reading]
+	outdated atomic.Bool // an action has changed the figures
+}
+
+type reading struct {
+	status         *admin.Status
+	err            error
+	at, freshUntil time.Time
 }
 
 func (d *Dashboard) currentStatus() (*admin.Status, error) {
-	c := &d.status
-	c.mu.Lock()
-	if c.reading == nil && time.Now().After(c.freshUntil) {
-		c.reading = make(chan struct{})
-		go d.readStatus()
+	select {
+	case <-d.status.reads.DoChan("", func() (any, error) { d.refreshStatus(); return nil, nil }):
+	case <-time.After(statusWait):
 	}
-	reading := c.reading
-	c.mu.Unlock()
-
-	if reading != nil {
-		select {
-		case <-reading:
-		case <-time.After(statusWait):
-		}
+	if r := d.status.latest.Load(); r != nil && time.Since(r.at) <= pointLife {
+		return r.status, r.err
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if time.Since(c.at) > pointLife {
-		return nil, errNoStatusYet // an old figure would mislead
-	}
-	return c.status, c.err
+	return nil, errNoStatusYet // an old figure would mislead
 }
 
-// readStatus outlives the request that started it, so that a slow database
+// refreshStatus outlives the request that started it, so that a slow database
 // still gives figures to the next.
-func (d *Dashboard) readStatus() {
+func (d *Dashboard) refreshStatus() {
 	start := time.Now()
+	if r := d.status.latest.Load(); !d.status.outdated.Swap(false) && r != nil && start.Before(r.freshUntil) {
+		return
+	}
 	ctx, cancel := context.WithTimeout(context.Background(), d.readLimit)
 	defer cancel()
 	var s *admin.Status
@@ -67,19 +62,6 @@ func (d *Dashboard) readStatus() {
 		d.history.backlog.add(backlog{rows("pending"), rows("retrying") + rows("held"), rows("dead")})
 		d.history.rates.add(rates{s.InPerSecond, s.OutPerSecond})
 	}
-
-	c := &d.status
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.status, c.err, c.at = s, err, time.Now()
-	c.freshUntil = c.at.Add(min(max(statusRest*time.Since(start), shortestRest), longestRest))
-	close(c.reading)
-	c.reading = nil
-}
-
-// expire makes the next overview show what an action did.
-func (c *statusCache) expire() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.freshUntil = time.Time{}
+	rest := min(max(statusRest*time.Since(start), shortestRest), longestRest)
+	d.status.latest.Store(&reading{s, err, time.Now(), time.Now().Add(rest)})
 }

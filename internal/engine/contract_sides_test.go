@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/rules"
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
 )
@@ -72,18 +73,18 @@ func (p postgresSide) setByHand(name, status string) {
 	p.r.exec(`UPDATE outbox.messages SET status = $2 WHERE topic = $1`, name, status)
 }
 
-func (p postgresSide) admin() (*admin.Admin, admin.Operator) {
-	return admin.New(p.r.db), admin.Operator{Name: "the contract"}
+func (p postgresSide) admin() (*admin.Admin, outboxdb.Operator) {
+	return admin.New(p.r.db), outboxdb.Operator{Name: "the contract"}
 }
 
 func (p postgresSide) replayAll(lane int) {
 	a, by := p.admin()
-	filter := admin.Filter{Statuses: []string{"sent"}}
+	filter := outboxdb.Filter{Statuses: []string{"sent"}}
 	require.NoError(p.r.t, p.r.db.QueryRow(p.r.t.Context(),
 		`SELECT array_agg(id::text) FROM outbox.messages WHERE lane = $1 AND status = 'sent'`, lane).Scan(&filter.IDs))
 	ctx, cancel := context.WithCancel(p.r.t.Context())
 	defer cancel()
-	plan, err := a.Preview(ctx, admin.Replay, filter)
+	plan, err := a.Preview(ctx, outboxdb.Replay, filter)
 	require.NoError(p.r.t, err)
 	// Uninterrupted, it would wait for a relay to send them.
 	_, err = a.Apply(ctx, plan, by, admin.Options{Rate: 1000, Progress: func(admin.Result) { cancel() }})

@@ -2,6 +2,7 @@ package outboxdb
 
 import (
 	"context"
+	_ "embed"
 	"errors"
 	"fmt"
 	"strings"
@@ -11,8 +12,6 @@ import (
 
 	"github.com/jackc/pgx/v5"
 )
-
-import _ "embed"
 
 // Table is one of the application's own, whose inserts a trigger is to copy into the outbox.
 type Table struct {

@@ -31,8 +31,13 @@ func Duration(d time.Duration) string {
 	return "0s"
 }
 
-// Time gives an instant in UTC, to the millisecond.
-func Time(t time.Time) string { return t.UTC().Format("2006-01-02T15:04:05.000Z") }
+// Time gives an instant in UTC, to the millisecond, and nothing for the zero time.
+func Time(t time.Time) string {
+	if t.IsZero() {
+		return ""
+	}
+	return t.UTC().Format("2006-01-02T15:04:05.000Z")
+}
 
 // Plural gives "1 message" or "1,200 messages".
 func Plural[N int | int64](n N, noun string) string {

@@ -13,52 +13,42 @@ import (
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
-// tracedSink records a span for each message, and passes the batch on as it is.
-type tracedSink struct {
-	sinks.Sink
-	tracer trace.Tracer
-	common []attribute.KeyValue
-}
-
+// wrap records a span for each message, and passes the batch on as it is.
 func wrap(sink sinks.Sink, tracer trace.Tracer, system, destination string) sinks.Sink {
-	traced := &tracedSink{Sink: sink, tracer: tracer, common: []attribute.KeyValue{
+	common := trace.WithAttributes(
 		attribute.String("messaging.system", system),
 		attribute.String("messaging.operation.name", "send"),
 		attribute.String("messaging.operation.type", "send"),
-		attribute.String("outbox.destination", destination),
-	}}
-	return sinkwrap.Around(sink, traced.Publish)
-}
-
-func (s *tracedSink) Publish(ctx context.Context, batch []sinks.Message) []sinks.Result {
-	spans := make([]trace.Span, len(batch))
-	for i := range batch {
-		spans[i] = s.start(&batch[i])
-	}
-	results := s.Sink.Publish(ctx, batch)
-	for i, span := range spans {
-		// Judging a sink that answers too few is the engine's job.
-		if i < len(results) && span.IsRecording() {
-			describe(span, results[i])
+		attribute.String("outbox.destination", destination))
+	return sinkwrap.Around(sink, func(ctx context.Context, batch []sinks.Message) []sinks.Result {
+		spans := make([]trace.Span, len(batch))
+		for i := range batch {
+			spans[i] = start(tracer, &batch[i], common)
 		}
-		span.End()
-	}
-	return results
+		results := sink.Publish(ctx, batch)
+		for i, span := range spans {
+			// Judging a sink that answers too few is the engine's job.
+			if i < len(results) && span.IsRecording() {
+				describe(span, results[i])
+			}
+			span.End()
+		}
+		return results
+	})
 }
 
 // start makes the writer's span the parent as well as a link, so that the
 // writer's decision to sample holds here too.
-func (s *tracedSink) start(m *sinks.Message) trace.Span {
+func start(tracer trace.Tracer, m *sinks.Message, common trace.SpanStartOption) trace.Span {
 	headers := propagation.MapCarrier{}
 	for _, h := range m.Headers {
 		headers[strings.ToLower(h.Name)] = h.Value
 	}
 	writer := propagation.TraceContext{}.Extract(context.Background(), headers)
 	// A producer span would be the one that the message carries, and this is not.
-	_, span := s.tracer.Start(writer, "send "+m.Topic,
+	_, span := tracer.Start(writer, "send "+m.Topic, common,
 		trace.WithSpanKind(trace.SpanKindClient),
 		trace.WithLinks(trace.LinkFromContext(writer)),
-		trace.WithAttributes(s.common...),
 		trace.WithAttributes(
 			attribute.String("messaging.destination.name", m.Topic),
 			attribute.String("messaging.message.id", m.ID),

@@ -42,8 +42,13 @@ func Wrap(sink sinks.Sink, config Config) (sinks.Sink, error) {
 	if !isURI(config.Source) {
 		return nil, errors.New("the CloudEvents source must be a URI reference, such as /shop/orders")
 	}
-	events := &eventSink{Sink: sink, config: config}
-	return sinkwrap.Around(sink, events.Publish), nil
+	return sinkwrap.Around(sink, func(ctx context.Context, batch []sinks.Message) []sinks.Result {
+		events := make([]sinks.Message, len(batch))
+		for i, m := range batch {
+			events[i] = config.event(m)
+		}
+		return sink.Publish(ctx, events)
+	}), nil
 }
 
 func isURI(text string) bool {
@@ -51,20 +56,7 @@ func isURI(text string) bool {
 	return err == nil && text != "" && !strings.Contains(text, " ")
 }
 
-type eventSink struct {
-	sinks.Sink
-	config Config
-}
-
-func (s *eventSink) Publish(ctx context.Context, batch []sinks.Message) []sinks.Result {
-	events := make([]sinks.Message, len(batch))
-	for i, m := range batch {
-		events[i] = s.event(m)
-	}
-	return s.Sink.Publish(ctx, events)
-}
-
-func (s *eventSink) event(m sinks.Message) sinks.Message {
+func (c Config) event(m sinks.Message) sinks.Message {
 	// Some writers, such as adopted Debezium tables, can give it only as a header.
 	if i := slices.IndexFunc(m.Headers, func(h sinks.Header) bool { return h.Name == "content-type" }); i >= 0 {
 		m.ContentType = cmp.Or(m.ContentType, m.Headers[i].Value)
@@ -73,9 +65,9 @@ func (s *eventSink) event(m sinks.Message) sinks.Message {
 	if mediaType(m.ContentType) == envelopeType {
 		return m // the writer has made the event itself
 	}
-	attributes, headers := s.attributes(&m)
+	attributes, headers := c.attributes(&m)
 	// A tombstone has to stay one, which only binary mode allows.
-	if s.config.Structured && m.Body != nil {
+	if c.Structured && m.Body != nil {
 		m.Body, m.ContentType = envelope(attributes, m.ContentType, m.Body), envelopeType
 		digest := sha256.Sum256(m.Body)
 		if i := slices.IndexFunc(headers, func(h sinks.Header) bool { return h.Name == sinks.HeaderSHA256 }); i >= 0 {
@@ -85,11 +77,11 @@ func (s *eventSink) event(m sinks.Message) sinks.Message {
 		return m
 	}
 	m.Headers = slices.DeleteFunc(headers, func(h sinks.Header) bool {
-		name, prefixed := strings.CutPrefix(h.Name, s.config.Prefix)
+		name, prefixed := strings.CutPrefix(h.Name, c.Prefix)
 		return prefixed && attributes[name] != ""
 	})
 	for _, name := range slices.Sorted(maps.Keys(attributes)) {
-		m.Headers = append(m.Headers, sinks.Header{Name: s.config.Prefix + name, Value: attributes[name]})
+		m.Headers = append(m.Headers, sinks.Header{Name: c.Prefix + name, Value: attributes[name]})
 	}
 	return m
 }
@@ -97,7 +89,7 @@ func (s *eventSink) event(m sinks.Message) sinks.Message {
 var writersAttribute = regexp.MustCompile(`^ce_([a-z0-9]+)$`)
 
 // attributes takes the writer's ce_ headers as attributes, and returns the other headers.
-func (s *eventSink) attributes(m *sinks.Message) (attributes map[string]string, headers []sinks.Header) {
+func (c Config) attributes(m *sinks.Message) (attributes map[string]string, headers []sinks.Header) {
 	attributes = map[string]string{}
 	for _, h := range m.Headers {
 		if match := writersAttribute.FindStringSubmatch(h.Name); match != nil {
@@ -107,7 +99,7 @@ func (s *eventSink) attributes(m *sinks.Message) (attributes map[string]string, 
 		}
 	}
 	if !isURI(attributes["source"]) {
-		attributes["source"] = s.config.Source
+		attributes["source"] = c.Source
 	}
 	maps.Copy(attributes, map[string]string{
 		"specversion": "1.0", "id": m.ID, "type": cmp.Or(m.Type, m.Topic), "partitionkey": m.Key,

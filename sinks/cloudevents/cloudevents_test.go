@@ -17,7 +17,7 @@ func convert(config Config, m sinks.Message) inbox.Message {
 	config.Source = "/shop"
 	m.ID, m.Topic, m.CreatedAt = "1", "orders", time.Unix(0, 0)
 	m.Headers = append(m.Headers, sinks.Header{Name: sinks.HeaderSHA256, Value: fmt.Sprintf("%x", sha256.Sum256(m.Body))})
-	event := (&eventSink{config: config}).event(m)
+	event := config.event(m)
 	headers := map[string]string{}
 	for _, h := range event.Headers {
 		headers[h.Name] += h.Value // a repeated name would show
