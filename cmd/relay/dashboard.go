@@ -23,21 +23,15 @@ type dashboardSettings struct {
 
 var hostName = regexp.MustCompile(`^[\w.:-]+$`)
 
+// Check also cuts each host down to its name.
 func (s *dashboardSettings) Check() error {
-	for i, host := range s.hosts() {
-		if !hostName.MatchString(host) {
+	for i, host := range s.Hosts.Value {
+		if s.Hosts.Value[i] = dashboard.Hostname(host); !hostName.MatchString(s.Hosts.Value[i]) {
 			return fmt.Errorf("%s: item %d is not valid: expected a whole name such as relay.example.com", s.Hosts.Name(), i+1)
 		}
 	}
 	_, err := s.token()
 	return err
-}
-
-func (s *dashboardSettings) hosts() (names []string) {
-	for _, host := range s.Hosts.Value {
-		names = append(names, dashboard.Hostname(host))
-	}
-	return names
 }
 
 // token judges the value at each read, since its file may have been replaced.
@@ -61,7 +55,7 @@ func (s *dashboardSettings) start(ctx context.Context, database *databaseSetting
 	board := dashboard.New(dashboard.Config{
 		Destination: run.Destination.Value, Sink: run.Sink.Value,
 		Retains: run.Retention.Word == "forever" || run.Retention.Value >= time.Minute,
-		Engine:  engine, Admin: admin.New(pool), Token: s.token, Hosts: s.hosts(), Log: log,
+		Engine:  engine, Admin: admin.New(pool), Token: s.token, Hosts: s.Hosts.Value, Log: log,
 	})
 	go board.Record(ctx)
 	return board.Handler(), nil

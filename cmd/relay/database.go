@@ -13,12 +13,7 @@ import (
 )
 
 type databaseSettings struct {
-	URL config.Secret `envconfig:"RELAY_DATABASE_URL" needed:"true" expect:"a PostgreSQL URL or keyword=value string" desc:"The database that holds the outbox. It may be a transaction pooler."`
-}
-
-func (s *databaseSettings) Check() error {
-	_, _, err := s.URL.Postgres()
-	return err
+	URL config.Secret `envconfig:"RELAY_DATABASE_URL" needed:"true" form:"postgres" expect:"a PostgreSQL URL or keyword=value string" desc:"The database that holds the outbox. It may be a transaction pooler."`
 }
 
 // newPool does not connect. The name shows in pg_stat_activity.

@@ -19,7 +19,7 @@ type runSettings struct {
 	EventSource config.Text   `envconfig:"RELAY_CLOUDEVENTS_SOURCE" default:"/outbox" expect:"a URI reference" max:"1024" desc:"The source attribute of CloudEvents."`
 
 	Notify       config.Bool     `envconfig:"RELAY_NOTIFY" default:"true" desc:"Wake on LISTEN/NOTIFY. When false, the relay only polls."`
-	ListenURL    config.Secret   `envconfig:"RELAY_LISTEN_DATABASE_URL" expect:"a PostgreSQL URL or keyword=value string" desc:"A direct address for LISTEN, when RELAY_DATABASE_URL is a pooler."`
+	ListenURL    config.Secret   `envconfig:"RELAY_LISTEN_DATABASE_URL" form:"postgres" expect:"a PostgreSQL URL or keyword=value string" desc:"A direct address for LISTEN, when RELAY_DATABASE_URL is a pooler."`
 	PollInterval config.Duration `envconfig:"RELAY_POLL_INTERVAL" default:"1s" min:"1ms" max:"1d" desc:"The longest idle wait, with or without notifications."`
 
 	Workers    config.Int  `envconfig:"RELAY_WORKERS" default:"4" min:"1" max:"32" desc:"Batches in flight at once. Each uses a database connection."`
@@ -46,8 +46,7 @@ func newRunSettings() *runSettings {
 	return s
 }
 
-func (s *runSettings) Check() error {
-	_, _, err := s.ListenURL.Postgres()
+func (s *runSettings) Check() (err error) {
 	if s.RetryMax.Value > 0 && s.RetryMax.Value < s.RetryMin.Value {
 		err = errors.Join(err, fmt.Errorf("%s is %s: expected at least %s, which is %s",
 			s.RetryMax.Name(), s.RetryMax.Value, s.RetryMin.Name(), s.RetryMin.Value))

@@ -18,12 +18,7 @@ import (
 )
 
 type traceSettings struct {
-	ConsumerURL config.Secret `envconfig:"RELAY_CONSUMER_DATABASE_URL" expect:"a PostgreSQL URL or keyword=value string" desc:"A database with an inbox, in which to look for who processed or parked the message."`
-}
-
-func (s *traceSettings) Check() error {
-	_, _, err := s.ConsumerURL.Postgres()
-	return err
+	ConsumerURL config.Secret `envconfig:"RELAY_CONSUMER_DATABASE_URL" form:"postgres" expect:"a PostgreSQL URL or keyword=value string" desc:"A database with an inbox, in which to look for who processed or parked the message."`
 }
 
 // story is what `relay trace --json` prints.

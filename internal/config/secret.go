@@ -15,7 +15,8 @@ const (
 )
 
 // Secret is text that never appears in output. It comes from NAME, or from the
-// file that NAME_FILE points to. Tag: expect, which describes it.
+// file that NAME_FILE points to. Tags: expect, which describes it, and form,
+// which is "postgres" for the address of a database.
 type Secret struct {
 	variable
 }
@@ -50,13 +51,16 @@ func (s *Secret) expected() string { return s.tag.Get("expect") }
 // The group's Check reads and judges the value, in words that do not quote it.
 func (*Secret) parse(string) bool { return true }
 
-func (s *Secret) load() error {
+func (s *Secret) load() (err error) {
 	s.file = clean(os.Getenv(s.Name() + fileSuffix))
 	if s.file != "" && s.text != "" {
 		s.file = ""
 		return fmt.Errorf("%s and %[1]s%s are both set: expected only one", s.Name(), fileSuffix)
 	}
-	return nil
+	if s.tag.Get("form") == "postgres" {
+		_, _, err = s.Postgres()
+	}
+	return err
 }
 
 // readFile leaves the path out of its errors, since a secret is easily pasted

@@ -1,6 +1,7 @@
 package outboxdb
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"strings"
@@ -112,10 +113,7 @@ func (s Store) toggle(ctx context.Context, sql, destination string, by Operator)
 	if destination == "" {
 		return false, Invalid("name a destination")
 	}
-	if err := CheckText(destination); err != nil {
-		return false, err
-	}
-	if err := by.Check(""); err != nil {
+	if err := cmp.Or(CheckText(destination), by.Check("")); err != nil {
 		return false, err
 	}
 	err = s.write(ctx, func(b *pgx.Batch) {
