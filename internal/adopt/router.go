@@ -3,9 +3,14 @@
 package adopt
 
 import (
+	"bytes"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
+	"maps"
 	"regexp"
+	"slices"
 	"strings"
 )
 
@@ -102,4 +107,148 @@ func unquote(name string) string {
 		return strings.ReplaceAll(name[1:len(name)-1], `""`, `"`)
 	}
 	return name
+}
+
+const (
+	maxConnectorBytes = 1 << 20
+	routerClass       = "io.debezium.transforms.outbox.EventRouter"
+	stringConverter   = "org.apache.kafka.connect.storage.StringConverter"
+)
+
+// plainConverters pass a value on unchanged.
+var plainConverters = map[string][]string{
+	"key.converter":    {"String"},
+	"value.converter":  {"String", "ByteArray", "BinaryData", "ByteBuffer"},
+	"header.converter": {"String", "SimpleHeader"},
+}
+
+// ReadConnector takes the router's settings from a connector's configuration,
+// in the JSON of Kafka Connect's REST API, and names every setting that a
+// trigger cannot match. The warnings are about what the file does not tell.
+func ReadConnector(file io.Reader) (router Router, warnings []string, err error) {
+	settings, err := readSettings(file)
+	if err != nil {
+		return router, nil, err
+	}
+	var problems []error
+	prefix := ""
+	for _, name := range splitList(settings["transforms"]) {
+		if prefix == "" && settings["transforms."+name+".type"] == routerClass {
+			prefix = "transforms." + name + "."
+		} else {
+			problems = append(problems, unmatched(fmt.Sprintf("the transform %q", name), "only one outbox event router can be matched"))
+		}
+	}
+	if prefix == "" {
+		return router, nil, errors.New("none of the connector's transforms has the type " + routerClass)
+	}
+
+	router = DefaultRouter()
+	for _, name := range slices.Sorted(maps.Keys(settings)) {
+		var obstacle string
+		if option, ok := strings.CutPrefix(name, prefix); ok {
+			obstacle = router.setRouterOption(option, settings[name])
+		} else {
+			obstacle = router.setConnectorOption(name, settings[name])
+		}
+		if obstacle != "" {
+			name, _, _ = strings.Cut(name, ".with.salt.") // a mask's name ends in its secret
+			problems = append(problems, unmatched(name, obstacle))
+		}
+	}
+	for _, name := range []string{"key.converter", "value.converter"} {
+		if settings[name] == "" {
+			warnings = append(warnings, "the connector takes "+name+" from its worker; the bytes match only if that is "+stringConverter)
+		}
+	}
+	return router, warnings, errors.Join(problems...)
+}
+
+// readSettings leaves out empty settings. Its errors quote nothing of the file, which holds a password.
+func readSettings(file io.Reader) (map[string]string, error) {
+	text, err := io.ReadAll(io.LimitReader(file, maxConnectorBytes+1))
+	if err != nil {
+		return nil, err
+	}
+	if len(text) > maxConnectorBytes {
+		return nil, errors.New("the file is over 1 MiB, too long for a connector's configuration")
+	}
+	var object map[string]any
+	if json.Unmarshal(bytes.TrimPrefix(text, []byte("\uFEFF")), &object) != nil {
+		return nil, errors.New("the file is not a JSON object; save what Kafka Connect answers at /connectors/NAME/config")
+	}
+	if config, ok := object["config"].(map[string]any); ok {
+		object = config
+	}
+	settings := map[string]string{}
+	for name, value := range object {
+		if text := strings.TrimSpace(fmt.Sprint(value)); value != nil && text != "" {
+			settings[name] = text
+		}
+	}
+	return settings, nil
+}
+
+// setRouterOption returns why the option cannot be matched, or "".
+func (r *Router) setRouterOption(option, value string) string {
+	switch option {
+	case "table.field.event.id":
+		r.IDColumn = value
+	case "table.field.event.key":
+		r.KeyColumn = value
+	case "table.field.event.payload":
+		r.PayloadColumn = value
+	case "route.by.field":
+		r.RouteColumn = value
+	case "route.topic.replacement":
+		r.Topic = value
+	case "table.fields.additional.placement":
+		r.Headers = []string{value}
+	case "route.tombstone.on.empty.payload":
+		r.TombstoneOnEmpty = strings.EqualFold(value, "true")
+		if !r.TombstoneOnEmpty && !strings.EqualFold(value, "false") {
+			return "it is neither true nor false; write the value in place of any placeholder"
+		}
+	case "route.topic.regex":
+		if value != "(?<routedByValue>.*)" && value != "(.*)" {
+			return "the topic can take only the column's whole value"
+		}
+	case "table.expand.json.payload":
+		if !strings.EqualFold(value, "false") {
+			return "the relay sends the payload as it is stored"
+		}
+	case "table.field.event.timestamp":
+		return "a record's timestamp is the time of publishing"
+	case "type", "predicate", "negate", "table.op.invalid.behavior", "table.field.event.type",
+		"table.field.additional.missing", "table.fields.additional.error.on.missing", "table.field.event.schema.version",
+		"table.json.payload.null.behavior", "table.json.payload.empty.array.behavior":
+		// These change no record, or only together with something that is refused.
+	default:
+		return "the trigger has nothing like it"
+	}
+	return ""
+}
+
+// setConnectorOption returns why the option cannot be matched, or "". Most
+// options concern the connection, and change no record.
+func (r *Router) setConnectorOption(option, value string) string {
+	switch plain, isConverter := plainConverters[option]; {
+	case isConverter:
+		// Kafka Connect also takes a class's simple name, with or without its suffix.
+		if class := value[strings.LastIndex(value, ".")+1:]; !slices.Contains(plain, strings.TrimSuffix(class, "Converter")) {
+			return class + " rewrites the bytes; see docs/debezium.md"
+		}
+	case option == "binary.handling.mode":
+		r.Bytea = value
+	case strings.Contains(option, ".converter.") && strings.HasSuffix(option, ".encoding"):
+		if !strings.EqualFold(strings.ReplaceAll(value, "-", ""), "UTF8") {
+			return "the relay sends text as UTF-8"
+		}
+	case option == "converters", strings.HasPrefix(option, "column.mask."), strings.HasPrefix(option, "column.truncate."):
+		return "the trigger copies columns unchanged"
+	case option == "producer.override.partitioner.class",
+		option == "producer.override.partitioner.ignore.keys" && !strings.EqualFold(value, "false"):
+		return "the relay partitions as the Java client does by default"
+	}
+	return ""
 }

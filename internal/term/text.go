@@ -10,9 +10,13 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"text/tabwriter"
+	"time"
 	"unicode"
 	"unicode/utf16"
 	"unicode/utf8"
+
+	"github.com/dustin/go-humanize"
 )
 
 // Line makes text safe to print on one line. Control characters, invisible
@@ -81,3 +85,69 @@ func JSON(w io.Writer, value any) error {
 	_, err := out.WriteTo(w)
 	return err
 }
+
+// Duration gives a length of time in at most two units: 250ms, 42s, 3m5s, 2d4h.
+func Duration(d time.Duration) string {
+	const day = 24 * time.Hour
+	two := func(large, small time.Duration, largeName, smallName string) string {
+		if rest := d % large / small; rest > 0 {
+			return fmt.Sprintf("%d%s%d%s", d/large, largeName, rest, smallName)
+		}
+		return fmt.Sprintf("%d%s", d/large, largeName)
+	}
+	switch {
+	case d >= day:
+		return two(day, time.Hour, "d", "h")
+	case d >= time.Hour:
+		return two(time.Hour, time.Minute, "h", "m")
+	case d >= time.Minute:
+		return two(time.Minute, time.Second, "m", "s")
+	case d >= time.Second:
+		return fmt.Sprintf("%ds", d/time.Second)
+	case d >= time.Millisecond:
+		return fmt.Sprintf("%dms", d/time.Millisecond)
+	}
+	return "0s"
+}
+
+// Time gives an instant in UTC, to the millisecond, and nothing for the zero time.
+func Time(t time.Time) string {
+	if t.IsZero() {
+		return ""
+	}
+	return t.UTC().Format("2006-01-02T15:04:05.000Z")
+}
+
+// Plural gives "1 message" or "1,200 messages".
+func Plural[N int | int64](n N, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return humanize.Comma(int64(n)) + " " + noun + "s"
+}
+
+// Table lines up columns. It makes every cell safe, as Line does.
+type Table struct{ w *tabwriter.Writer }
+
+// NewTable starts a table, with a row of headings if there are any.
+func NewTable(w io.Writer, headings ...any) *Table {
+	t := &Table{w: tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)}
+	if len(headings) > 0 {
+		t.Row(headings...)
+	}
+	return t
+}
+
+// Row adds a row. An empty cell shows as a dash.
+func (t *Table) Row(cells ...any) {
+	texts := make([]string, len(cells))
+	for i, cell := range cells {
+		if texts[i] = Line(fmt.Sprint(cell)); texts[i] == "" {
+			texts[i] = "-"
+		}
+	}
+	_, _ = fmt.Fprintln(t.w, strings.Join(texts, "\t"))
+}
+
+// Flush writes the table.
+func (t *Table) Flush() error { return t.w.Flush() }

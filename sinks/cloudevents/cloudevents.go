@@ -2,17 +2,22 @@
 package cloudevents
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"crypto/sha256"
+	"encoding/base64"
 	"encoding/hex"
+	"encoding/json"
 	"errors"
 	"maps"
+	"mime"
 	"net/url"
 	"regexp"
 	"slices"
 	"strings"
 	"time"
+	"unicode/utf8"
 
 	"github.com/outboxrelay/outbox-relay/internal/sinkwrap"
 	"github.com/outboxrelay/outbox-relay/sinks"
@@ -107,4 +112,32 @@ func (c Config) attributes(m *sinks.Message) (attributes map[string]string, head
 	})
 	maps.DeleteFunc(attributes, func(_, value string) bool { return value == "" })
 	return attributes, headers
+}
+
+const envelopeType = "application/cloudevents+json"
+
+func mediaType(contentType string) string {
+	name, _, _ := mime.ParseMediaType(contentType)
+	return name
+}
+
+// envelope is the event in the JSON format.
+func envelope(members map[string]string, contentType string, body []byte) []byte {
+	if contentType != "" {
+		members["datacontenttype"] = contentType
+	}
+	media, isText := mediaType(contentType), utf8.Valid(body)
+	declaresJSON := contentType == "" || strings.HasSuffix(media, "/json") || strings.HasSuffix(media, "+json")
+	switch {
+	case declaresJSON && isText && json.Valid(body) && len(bytes.TrimSpace(body)) == len(body):
+		// Spliced in, since the encoder would rewrite the writer's bytes.
+		head, _ := json.Marshal(members)
+		return slices.Concat(head[:len(head)-1], []byte(`,"data":`), body, []byte(`}`))
+	case !declaresJSON && isText && strings.HasPrefix(media, "text/"):
+		members["data"] = string(body)
+	default:
+		members["data_base64"] = base64.StdEncoding.EncodeToString(body)
+	}
+	encoded, _ := json.Marshal(members) // a map of strings cannot fail
+	return encoded
 }
