@@ -91,6 +91,7 @@ func brokenLinks(t *testing.T, root fs.FS) (broken []string) {
 
 // links returns what a file points to, as paths from the repository's root.
 func links(name, text string) []string {
+	text = strings.ReplaceAll(text, `release.read(t, "docs/`, "") // a page of the last release, read from git
 	// The package installs the manual in this folder.
 	targets := pageName.FindAllString(strings.ReplaceAll(text, "/usr/share/doc/outbox-relay/", "docs/"), -1)
 	for _, alert := range alertName.FindAllStringSubmatch(text, -1) {
