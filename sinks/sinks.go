@@ -77,6 +77,11 @@ const (
 // ErrBlocked means that the broker is reachable but takes no messages for now.
 var ErrBlocked = errors.New("the broker has blocked publishers")
 
+// ErrNoRoute is wrapped by a refusal that every message with the same topic
+// and exchange would get: no binding, no such topic. The relay then tries one
+// of them for all.
+var ErrNoRoute = errors.New("no route")
+
 // Message is one outbox row, ready to send.
 type Message struct {
 	ID       string // a UUID, the same on every copy
