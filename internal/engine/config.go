@@ -42,10 +42,11 @@ func (c Config) listenAddress() outboxdb.Address {
 	return outboxdb.Address{URL: c.ListenDatabaseURL, BeforeConnect: c.BeforeListen}
 }
 
-func (c Config) policy() rules.Policy {
+func (c Config) policy(routes *routes) rules.Policy {
 	pipeliner, ok := c.Sink.(sinks.Pipeliner)
 	return rules.Policy{
 		MaxAttempts: c.MaxAttempts, RetryMin: c.RetryMin, RetryMax: c.RetryMax, SkipDead: c.SkipDead, AtMostOnce: c.AtMostOnce, Random: c.jitter,
+		Crowded: routes.crowded,
 		// In a pipeline, one failure would use up the only try of the rows behind it.
 		Pipeline: ok && pipeliner.PipelinesKeys() && !c.AtMostOnce,
 	}

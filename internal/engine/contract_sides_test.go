@@ -121,7 +121,7 @@ func (m modelSide) begin(rows ...given) func() {
 	}
 	for _, g := range rows {
 		row := &simRow{nextAttempt: now.Add(g.retryIn), expires: in(g.expiresIn)}
-		row.ID, row.Topic, row.Body, row.DueAt = g.name, g.name, make([]byte, g.size), in(g.dueIn)
+		row.ID, row.Topic, row.Body, row.DueAt = fmt.Sprint(m.world.lastSeq), g.name, make([]byte, g.size), in(g.dueIn)
 		row.Key, row.HasKey, row.Lane = g.key, true, g.lane
 		m.world.draw(writer, row, cmp.Or(g.status, "pending"))
 	}
@@ -136,8 +136,11 @@ func (m modelSide) statuses() string {
 	return strings.Join(slices.DeleteFunc(all, func(s string) bool { return strings.HasSuffix(s, ":deleted") }), " ")
 }
 
-func (m modelSide) setByHand(name, status string) { m.world.byID[name].status = status }
-func (m modelSide) loseEpoch()                    { m.world.crash() }
+func (m modelSide) setByHand(name, status string) {
+	m.world.where(func(row *simRow) bool { return row.Topic == name })[0].status = status
+}
+
+func (m modelSide) loseEpoch() { m.world.crash() }
 
 func (m modelSide) replayAll(lane int) {
 	require.NoError(m.world.t, m.replay(m.world.t.Context(), lane, func(*simRow) bool { return true }))

@@ -3,6 +3,8 @@ package engine
 import (
 	"cmp"
 	"context"
+	"math"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -59,7 +61,7 @@ var clauses = map[string]func(*contract){
 		c.Empty(c.poll().Writers)
 		c.Empty(c.poll().StillOpen)
 		claim := c.peek(outboxdb.Request{})
-		c.Zero(claim.Lanes)
+		c.True(claim.Stale)
 		c.Empty(claim.Rows)
 	},
 	"a lost epoch stops polls and claims": func(c *contract) {
@@ -95,30 +97,89 @@ var clauses = map[string]func(*contract){
 		c.insert(given{name: "a", size: 10}, given{name: "b", size: 10}, given{name: "c", size: 10}, given{name: "d", lane: 1, size: 10})
 		both := []outboxdb.Floor{{Lane: 0}, {Lane: 1}}
 		for _, want := range []struct {
-			outboxdb.Request
+			floors []outboxdb.Floor
+			outboxdb.Read
 			names          string
 			full, tooLarge bool
 		}{
-			{outboxdb.Request{Floors: both}, "a b c d", false, false},
-			{outboxdb.Request{Floors: []outboxdb.Floor{{Seq: 2}}}, "b c", false, false},
-			{outboxdb.Request{Floors: both, Rows: 4}, "a b d", true, false},
-			{outboxdb.Request{Floors: both, Rows: 1}, "a", true, false},
-			{outboxdb.Request{Floors: both, Bytes: 30}, "a b c", true, false},
-			{outboxdb.Request{Floors: both, Bytes: 5}, "a", true, false},
-			{outboxdb.Request{Floors: both, Bytes: 5, Largest: 5}, "", false, true},
+			{both, outboxdb.Read{}, "a b c d", false, false},
+			{[]outboxdb.Floor{{Seq: 2}}, outboxdb.Read{}, "b c", false, false},
+			{both, outboxdb.Read{Rows: 4}, "a b d", true, false},
+			{both, outboxdb.Read{Rows: 1}, "a", true, false},
+			{both, outboxdb.Read{Bytes: 30}, "a b c", true, false},
+			{both, outboxdb.Read{Bytes: 5}, "a", true, false},
+			{both, outboxdb.Read{Bytes: 5, Largest: 5}, "", true, true},
 		} {
-			claim := c.peek(want.Request)
-			c.Equal([]any{want.names, want.full, want.tooLarge}, []any{names(claim), claim.Full, claim.TooLarge}, "%+v", want.Request)
+			claim := c.peek(outboxdb.Request{Floors: want.floors, Read: want.Read})
+			full := slices.ContainsFunc(claim.Runs, func(run outboxdb.Run) bool { return run.More })
+			c.Equal([]any{want.names, want.full, want.tooLarge}, []any{names(claim), full, claim.TooLarge}, "%+v", want.Read)
+			for _, row := range claim.Rows {
+				c.Len(row.Body, 10)
+			}
 		}
 	},
 	"due retries go first, the oldest first, and take half at most": func(c *contract) {
 		c.insert(given{name: "a"}, given{name: "b", status: "retrying", retryIn: -time.Minute},
 			given{name: "c", status: "retrying", retryIn: -time.Hour}, given{name: "d", status: "retrying", retryIn: time.Hour})
-		claim := c.peek(outboxdb.Request{Rows: 2})
+		claim := c.peek(outboxdb.Request{Read: outboxdb.Read{Rows: 2}})
 		c.Equal("c a", names(claim))
 		c.True(claim.Rows[0].IsRetry && !claim.Rows[1].IsRetry)
 		c.Equal("c b", names(c.peek(outboxdb.Request{Floors: []outboxdb.Floor{{Seq: 9}}})), "retries have no floor")
-		c.Equal("a", names(c.peek(outboxdb.Request{NoRetries: 1})))
+		c.Equal("a", names(c.peek(outboxdb.Request{Read: outboxdb.Read{Retries: []int{}}})))
+	},
+	"a hot key has a cursor of its own": func(c *contract) {
+		c.insert(given{name: "a", key: "hot"}, given{name: "b", key: "hot"}, given{name: "c"}, given{name: "d", key: "hot"}, given{name: "e"})
+		hot := c.key("hot", 0).Name
+		claim := c.peek(outboxdb.Request{Read: outboxdb.Read{Hot: []string{hot}, Cursors: []outboxdb.Cursor{
+			{Last: 4, Rows: 9}, {Hot: true, Key: hot, First: 2, Last: 9, Rows: 1},
+		}}})
+		c.Equal("c b", names(claim))
+		c.Equal([]outboxdb.Run{{Rows: claim.Rows[:1]}, {Rows: claim.Rows[1:], More: true}}, claim.Runs)
+	},
+	"a look finds what has committed since, below what was read too, in the claim's lanes": func(c *contract) {
+		commit := c.begin(given{name: "late"})
+		c.insert(given{name: "a"})
+		claim := c.claim(outboxdb.Request{})
+		c.Equal("a", names(claim))
+		commit()
+		c.insert(given{name: "b"}, given{name: "c", lane: 1})
+		page, err := claim.Look(c.ctx, outboxdb.Read{
+			Cursors: []outboxdb.Cursor{{Last: 9, Rows: 9}, {Lane: 1, Last: 9, Rows: 9}}, Skip: []int64{2}, Rows: 9, Bytes: 9,
+		})
+		c.NoError(err)
+		c.Equal("late b", names(&outboxdb.Claim{Found: page}))
+		c.False(page.Wanted)
+	},
+	"a look says that someone waits for a lane": func(c *contract) {
+		claim, reopened := c.claim(outboxdb.Request{}), make(chan error)
+		go func() { reopened <- c.Reopen(c.ctx, 0, nil) }()
+		for deadline, wanted := time.Now().Add(patience), false; !wanted; time.Sleep(50 * time.Millisecond) {
+			page, err := claim.Look(c.ctx, outboxdb.Read{})
+			c.NoError(err)
+			c.True(time.Now().Before(deadline), "it never did")
+			wanted = page.Wanted
+		}
+		claim.End(c.ctx)
+		c.NoError(<-reopened)
+	},
+	"rows that await a route are probed one at a time, and woken together": func(c *contract) {
+		c.insert(given{name: "a"}, given{name: "a"}, given{name: "a"}, given{name: "b"})
+		awaits := rules.Verdict{Status: rules.Retrying, Attempts: 1, Wait: time.Hour, AwaitsRoute: true}
+		c.settle(c.claim(outboxdb.Request{}), false, awaits, awaits, awaits, rules.Verdict{Status: rules.Retrying, Attempts: 1, Wait: time.Hour})
+		c.Empty(c.peek(outboxdb.Request{}).Rows)
+		n, err := c.ProbeRoutes(c.ctx, 9)
+		c.NoError(err)
+		c.Equal(1, n)
+		claim := c.peek(outboxdb.Request{})
+		c.Equal("a", names(claim))
+		c.True(claim.Rows[0].AwaitsRoute)
+		c.InDelta(60, claim.Rows[0].RouteWait.Minutes(), 5)
+		for topic, want := range map[string]int{"a": 2, "b": 0} {
+			n, err = c.WakeRoute(c.ctx, sinks.Route{Topic: topic}, 0, 9)
+			c.NoError(err)
+			c.Equal(want, n)
+		}
+		c.Equal("a a a", names(c.peek(outboxdb.Request{})))
 	},
 	"a claim says what is stuck in the keys that it read": func(c *contract) {
 		c.insert(given{name: "a", status: "dead"}, given{name: "b", status: "retrying", retryIn: time.Hour},
@@ -263,22 +324,30 @@ func (c *contract) claim(r outboxdb.Request) *outboxdb.Claim {
 	}
 	r.Epoch, r.Passed = cmp.Or(r.Epoch, poll.Epoch), c.passed
 	r.Rows, r.Bytes, r.Timeout = cmp.Or(r.Rows, 100), cmp.Or(r.Bytes, 1000), cmp.Or(r.Timeout, time.Hour)
+	if r.Cursors == nil {
+		for _, floor := range r.Floors {
+			r.Cursors = append(r.Cursors, outboxdb.Cursor{Lane: floor.Lane, First: floor.Seq, Last: math.MaxInt64, Rows: max(1, r.Rows/len(r.Floors))})
+		}
+	}
+	if r.Retries == nil {
+		r.Retries = []int{0}
+	}
 	claim, err := c.Claim(c.ctx, r)
 	c.NoError(err)
-	claim.Settler = &endsOnce{Settler: claim.Settler}
+	claim.Tx = &endsOnce{Tx: claim.Tx}
 	c.t.Cleanup(func() { claim.End(context.Background()) })
 	return claim
 }
 
 type endsOnce struct {
-	outboxdb.Settler
+	outboxdb.Tx
 	ended bool
 }
 
 func (e *endsOnce) End(ctx context.Context) {
 	if !e.ended {
 		e.ended = true
-		e.Settler.End(ctx)
+		e.Tx.End(ctx)
 	}
 }
 

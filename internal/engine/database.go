@@ -6,6 +6,7 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/rules"
+	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
 // database is an *outboxdb.Queue, or the simulation's model of one. Each part
@@ -38,6 +39,8 @@ type jobDatabase interface {
 	NextDue(ctx context.Context) (time.Duration, error)
 	Promote(ctx context.Context, limit int) (int, error)
 	Purge(ctx context.Context, cursor *outboxdb.PurgeCursor, age time.Duration, limit int) (int, error)
+	ProbeRoutes(ctx context.Context, limit int) (int, error)
+	WakeRoute(ctx context.Context, route sinks.Route, lane, limit int) (int, error)
 	EndOverdue(ctx context.Context) (int, error)
 	HeldKeys(ctx context.Context, after rules.Key, limit int) ([]rules.Key, map[rules.Key]rules.Stuck, error)
 	Reopen(ctx context.Context, lane int, releases []rules.Release) error

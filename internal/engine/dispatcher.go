@@ -55,6 +55,7 @@ type dispatcher struct {
 	lanes   lanes
 	pace    pace
 	running int
+	staying *worker // the one that holds the calm lanes
 	done    chan *worker
 
 	prepared   bool
@@ -69,11 +70,12 @@ type dispatcher struct {
 	sawWriter time.Time
 	sawMove   time.Time
 	sawWork   time.Time
+	sawRival  time.Time // a claim found all its lanes taken
 }
 
 func newDispatcher(c Config, db database, m *monitor, bell *doorbell) *dispatcher {
 	d := &dispatcher{
-		db: db, sink: c.Sink, monitor: m, bell: bell, template: newWorker(c, db, m), workers: c.Workers, pollInterval: c.PollInterval,
+		db: db, sink: c.Sink, monitor: m, bell: bell, template: newWorker(c, db, m, newRoutes()), workers: c.Workers, pollInterval: c.PollInterval,
 		newRows: newSignal(), floor: newFloors(), done: make(chan *worker, c.Workers), pace: pace{perSecond: c.RateLimit},
 		pollLimit: shortestPollLimit, batchBytes: c.BatchBytes, sawWork: time.Now(),
 	}
@@ -118,7 +120,7 @@ func (d *dispatcher) run(life lifetimes, connected func()) error {
 func (d *dispatcher) wait() bool {
 	for d.life.accepting.Err() == nil {
 		var due <-chan time.Time
-		if d.running < d.workers {
+		if d.running < d.workers && d.lanes.busy != allLanes {
 			left := max(time.Until(d.next), time.Until(d.notBefore), d.pace.wait())
 			if left <= 0 && len(d.done) == 0 {
 				d.bell.wake.clear() // this poll answers it
@@ -166,7 +168,8 @@ func (d *dispatcher) pollFromValidFloors(ctx context.Context) (*outboxdb.Poll, e
 		poll, err := d.db.Poll(ctx, outboxdb.PollRequest{Floors: d.floor.lanes, Passed: d.floor.passedIDs(), Writers: withWriters})
 		if errors.Is(err, outboxdb.ErrUnprepared) && d.prepared {
 			// New lanes start again at generation 0, which old floors might match.
-			d.prepared, d.floor = false, newFloors()
+			d.prepared = false
+			d.floor.forget()
 			continue
 		}
 		if err != nil {
@@ -230,51 +233,77 @@ func (d *dispatcher) dispatch(poll *outboxdb.Poll) {
 	if wanted == 0 && d.running == 0 {
 		d.recovered()
 	}
-	// Groups are as large as they can be while all lanes fit in flight at once.
+	// While traffic lasts, one claim takes all calm lanes and stays. So does a
+	// relay that has found them taken, for which one try is then enough.
+	lasting := time.Since(d.sawWork) < quietTime || time.Since(d.sawRival) < 2*awakePoll
+	if lasting && d.staying == nil && d.pace.wait() == 0 && !d.template.policy.AtMostOnce {
+		if group := d.lanes.take(d.lanes.calm(wanted), outboxdb.Lanes); group != nil {
+			d.staying = d.startWorker(group, poll, true)
+		}
+	}
+	// Other groups are as large as they can be while all lanes fit in flight at once.
 	groupSize := (outboxdb.Lanes + d.workers - 1) / d.workers
 	for d.running < d.workers && d.pace.wait() == 0 {
 		group := d.lanes.take(wanted, groupSize)
 		if group == nil {
 			return
 		}
-		w := new(d.template)
-		w.group, w.request = group, outboxdb.Request{
-			Epoch: d.floor.epoch, Passed: d.floor.passedIDs(), NoRetries: d.lanes.noRetries(poll),
-			Rows: d.pace.rows(d.template.batchSize), Bytes: d.batchBytes,
-		}
-		d.pace.reserve(w.request.Rows)
-		for _, lane := range group {
-			w.request.Floors = append(w.request.Floors, d.floor.lanes[lane])
-		}
-		d.running++
-		go func() {
-			w.run()
-			d.done <- w
-		}()
+		d.startWorker(group, poll, false)
 	}
+}
+
+func (d *dispatcher) startWorker(group []int, poll *outboxdb.Poll, stay bool) *worker {
+	w := new(d.template)
+	w.stay, w.settled = stay, d.floor.settled
+	r := &w.request
+	r.Epoch, r.Passed, r.Rows, r.Bytes = d.floor.epoch, d.floor.passedIDs(), d.pace.rows(w.batchSize), d.batchBytes
+	for _, lane := range group {
+		cursors := d.lanes.cursors[lane].open(&d.floor, lane, poll.Lanes[lane].Head, max(1, r.Rows/len(group)))
+		w.cursors, r.Floors, r.Cursors = append(w.cursors, cursors), append(r.Floors, d.floor.lanes[lane]), append(r.Cursors, cursors.list...)
+		for _, hot := range cursors.list[1:] {
+			r.Hot = append(r.Hot, hot.Key)
+		}
+		if d.lanes.takesRetries(lane, poll.Lanes[lane]) {
+			r.Retries = append(r.Retries, lane)
+		}
+	}
+	d.pace.reserve(r.Rows)
+	d.running++
+	go func() {
+		w.run()
+		d.done <- w
+	}()
+	return w
 }
 
 // finish takes the report of a worker.
 func (d *dispatcher) finish(w *worker) {
 	d.running--
+	if d.staying == w {
+		d.staying = nil
+	}
 	d.pace.reserve(w.sends - w.request.Rows)
-	d.lanes.giveBack(w.group, w.report)
+	d.lanes.giveBack(w.cursors, w.report)
 	if w.timedOut {
 		d.batchBytes = min(d.template.batchBytes, max(smallestBatchBytes, w.request.Bytes/4))
-	} else if w.err == nil && w.full {
+	} else if w.err == nil && w.behind != 0 {
 		d.batchBytes += min(d.batchBytes/8, d.template.batchBytes-d.batchBytes)
 	}
 	switch {
 	case w.err != nil:
 		d.monitor.report(partDelivery, w.err)
 		d.backOff()
-	case w.rows > 0:
+	case w.claimed == 0:
+		d.sawRival = time.Now()
+	case w.behind|w.unfinished != 0:
+		d.next = time.Time{}
+	case w.rows > 0 && d.polled.Add(shortestPoll).Before(d.next):
+		d.next = d.polled.Add(shortestPoll)
+	}
+	if w.err == nil && w.rows > 0 {
 		d.recovered()
-		d.sawWork = time.Now()
-		if soon := d.polled.Add(shortestPoll); w.full || w.unfinished != 0 {
-			d.next = time.Time{}
-		} else if soon.Before(d.next) {
-			d.next = soon
+		if w.lastRow.After(d.sawWork) {
+			d.sawWork = w.lastRow
 		}
 	}
 }

@@ -29,6 +29,8 @@ type floors struct {
 	epoch   string
 	lastSeq int64
 	settled int64
+	// lowerings counts the times that all floors went back.
+	lowerings int
 
 	// awaited becomes settled when none of awaitedWriters is left.
 	awaited        int64
@@ -46,6 +48,8 @@ type passedWriter struct {
 
 func newFloors() floors { return floors{lanes: outboxdb.ZeroFloors()} }
 
+func (f *floors) forget() { *f = floors{lanes: outboxdb.ZeroFloors(), lowerings: f.lowerings + 1} }
+
 // lagging reports whether a look at the writers could raise the floors.
 func (f *floors) lagging() bool { return f.settled < f.lastSeq }
 
@@ -54,7 +58,7 @@ func (f *floors) lagging() bool { return f.settled < f.lastSeq }
 // false: poll again.
 func (f *floors) update(s *outboxdb.Poll, sawWriters bool) bool {
 	if f.epoch != "" && (s.Epoch != f.epoch || s.LastSeq < f.lastSeq) {
-		*f = newFloors()
+		f.forget()
 		return false
 	}
 	f.epoch, f.lastSeq = s.Epoch, s.LastSeq
@@ -124,6 +128,7 @@ func (f *floors) returnForEnded(stillOpen []uint64) {
 		if slices.Contains(stillOpen, w.id) {
 			return false
 		}
+		f.lowerings++
 		for i := range f.lanes {
 			f.lanes[i].Seq = min(f.lanes[i].Seq, w.settled+1)
 		}

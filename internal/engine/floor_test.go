@@ -136,7 +136,7 @@ func TestFloorsAreForgottenWhenTheSequenceGoesBack(t *testing.T) {
 		require.True(t, f.update(&above, true))
 		require.EqualValues(t, 201, f.lanes[0].Seq)
 		assert.False(t, f.update(&back, true), name)
-		assert.Equal(t, newFloors(), f, name)
+		assert.Equal(t, floors{lanes: outboxdb.ZeroFloors(), lowerings: 1}, f, name)
 	}
 }
 
@@ -246,8 +246,10 @@ func TestAClaimIsEmptyOnceAPassedWriterHasEnded(t *testing.T) {
 	lane := int(r.number(`SELECT lane FROM outbox.messages`))
 	claimed := func() int {
 		claim, err := db.Claim(t.Context(), outboxdb.Request{
-			Epoch: poll.Epoch, Floors: []outboxdb.Floor{{Lane: lane, Seq: 2}}, Passed: []uint64{ids[poll.Writers[0]]},
-			Rows: 10, Bytes: 1000, Timeout: time.Minute,
+			Epoch: poll.Epoch, Floors: []outboxdb.Floor{{Lane: lane, Seq: 2}}, Timeout: time.Minute,
+			Read: outboxdb.Read{
+				Cursors: []outboxdb.Cursor{{Lane: lane, First: 2, Last: 9, Rows: 10}}, Passed: []uint64{ids[poll.Writers[0]]}, Rows: 10, Bytes: 1000,
+			},
 		})
 		require.NoError(t, err)
 		claim.End(t.Context())

@@ -41,7 +41,9 @@ func (e *Engine) startJobs(ctx context.Context, group *sync.WaitGroup) {
 		group.Go(func() { j.repeat(ctx, name, early, step) })
 	}
 	start("scheduler", e.dispatcher.newRows, j.scheduler)
-	start("rescuer", nil, j.rescuer(c.policy(), e.dispatcher.sharedFloors.Load))
+	start("rescuer", nil, j.rescuer(e.dispatcher.template.policy, e.dispatcher.sharedFloors.Load))
+	start("prober", nil, j.prober)
+	start("waker", e.dispatcher.template.routes.back, j.waker(e.dispatcher.template.routes))
 	start("reaper", nil, j.reaper)
 	if c.Retention != RetainForever {
 		start("cleaner", nil, j.cleaner(max(0, c.Retention)))

@@ -13,12 +13,15 @@ type lanes struct {
 	// slow lanes had rows left when their last claim ran out of time, as with a
 	// hot key. They are claimed apart, so that the others do not wait for them.
 	slow uint32
+	// behind lanes had more rows than their last claim read.
+	behind uint32
 	// alone lanes may have a row that someone else has locked, or that takes too
 	// long to read. Each is claimed by itself, so that only that one has to wait.
 	alone uint32
 	// retried lanes had retries in their last claim, which can fill a batch's
 	// bytes. Their next claim is for pending rows, if there are any.
 	retried uint32
+	cursors [outboxdb.Lanes]cursors
 	turn    [outboxdb.Lanes]uint64 // lowest goes first
 	clock   uint64
 }
@@ -34,6 +37,19 @@ func withWork(s *outboxdb.Poll) (set uint32) {
 		}
 	}
 	return set
+}
+
+// allLanes is the bit set of them.
+const allLanes = 1<<outboxdb.Lanes - 1
+
+// calm returns the free lanes that can all be in one claim, or none if one of them has a backlog.
+func (l *lanes) calm(wanted uint32) uint32 {
+	calm := allLanes &^ (l.busy | wanted&(l.slow|l.alone))
+	if calm&wanted == 0 || calm&wanted&l.behind != 0 {
+		return 0
+	}
+	l.slow, l.alone = l.slow&^calm, l.alone&^calm
+	return calm
 }
 
 // take marks up to most of the wanted lanes busy and returns them, the longest
@@ -60,21 +76,18 @@ func (l *lanes) take(wanted uint32, most int) []int {
 	return group
 }
 
-// noRetries returns the lanes whose turn it is to send pending rows only.
-func (l *lanes) noRetries(s *outboxdb.Poll) (set uint32) {
-	for i, lane := range s.Lanes {
-		if lane.Head != 0 {
-			set |= l.retried & (1 << i)
-		}
-	}
-	return set
+// takesRetries reports whether a lane has retries due, and it is not the turn of its pending rows.
+func (l *lanes) takesRetries(lane int, state outboxdb.LaneState) bool {
+	return state.HasRetry && state.RetryIn <= 0 && (state.Head == 0 || !has(l.retried, lane))
 }
 
 // giveBack ends a claim. Lanes that a full batch had no room for keep their turn.
-func (l *lanes) giveBack(group []int, r report) {
-	for _, lane := range group {
+func (l *lanes) giveBack(group []cursors, r report) {
+	for _, cursors := range group {
+		lane := cursors.list[0].Lane
 		bit := uint32(1) << lane
 		l.busy &^= bit
+		l.behind, l.cursors[lane] = l.behind&^bit|r.behind&bit, cursors
 		if !has(r.crowdedOut, lane) {
 			l.clock++
 			l.turn[lane] = l.clock

@@ -11,6 +11,7 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/rules"
+	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
 // This file models what a relay asks of Postgres, and contract_test.go holds it
@@ -21,7 +22,8 @@ type simClaim struct {
 	*simNode
 	expires time.Time
 	epoch   int
-	lane    int
+	lane    int // the first asked for
+	lanes   uint32
 	ended   bool
 }
 
@@ -91,70 +93,83 @@ func (n *simNode) Transactions(ctx context.Context, names []string) (map[string]
 
 func (n *simNode) Claim(ctx context.Context, r outboxdb.Request) (*outboxdb.Claim, error) {
 	w, c := n.world, &simClaim{simNode: n, lane: r.Floors[0].Lane}
-	claim := &outboxdb.Claim{Settler: c}
-	var ended error
+	claim := &outboxdb.Claim{Tx: c}
 	err := n.statements(ctx, "claim", c.lane, func() {
 		c.expires, c.epoch, claim.Now = time.Now().Add(r.Timeout), w.epoch, time.Now()
 		for _, floor := range r.Floors {
 			lane := &w.lanes[floor.Lane]
 			if !lane.holder.holds() && lane.generation == floor.Generation && r.Epoch == strconv.Itoa(w.epoch) {
 				lane.holder = c
-				claim.Lanes |= 1 << floor.Lane
+				c.lanes |= 1 << floor.Lane
 			}
 		}
-	}, func() { w.read(claim, r) }, func() {
-		if len(w.stillOpen(r.Passed)) < len(r.Passed) {
-			*claim = outboxdb.Claim{Settler: c}
-		}
-	}, func() {
-		claim.Stuck = w.stuck()
-		maps.DeleteFunc(claim.Stuck, func(key rules.Key, _ rules.Stuck) bool {
-			return !slices.ContainsFunc(claim.Rows, func(row rules.Row) bool { return keyOf(&row) == key })
-		})
-		if !c.holds() {
-			ended = errEnded
-		}
 	})
-	if err = cmp.Or(err, ended); err != nil {
+	if claim.Lanes = c.lanes; err == nil {
+		claim.Found, err = c.Look(ctx, r.Read)
+		claim.Wanted = false
+	}
+	if err != nil {
 		c.End(ctx)
 	}
 	return claim, err
 }
 
-// read is read_batch.sql.
-func (w *world) read(claim *outboxdb.Claim, r outboxdb.Request) {
-	perLane := max(1, r.Rows/len(r.Floors))
-	var found []*simRow
-	for _, floor := range r.Floors {
-		if !has(claim.Lanes, floor.Lane) {
-			continue
+func (c *simClaim) Look(ctx context.Context, r outboxdb.Read) (page outboxdb.Found, err error) {
+	w := c.world
+	var ended error
+	err = c.statements(ctx, "read", c.lane, func() { page = w.read(c.lanes, r) }, func() {
+		if len(w.stillOpen(r.Passed)) < len(r.Passed) {
+			page = outboxdb.Found{Stale: true}
 		}
+	}, func() {
+		page.Stuck, page.Wanted = w.stuck(), w.waiters > 0
+		maps.DeleteFunc(page.Stuck, func(key rules.Key, _ rules.Stuck) bool {
+			return !slices.ContainsFunc(page.Rows, func(row rules.Row) bool { return keyOf(&row) == key })
+		})
+		if !c.holds() {
+			ended = errEnded
+		}
+	})
+	return page, cmp.Or(err, ended)
+}
+
+// read is read_retries.sql and read_pending.sql.
+func (w *world) read(lanes uint32, r outboxdb.Read) (page outboxdb.Found) {
+	full := false
+	take := func(found []*simRow, most int) (run outboxdb.Run) {
+		for _, row := range firstOf(found, most) {
+			size := int64(len(row.Body))
+			if len(page.Rows) == 0 && !full {
+				page.TooLarge = r.Largest != 0 && size > r.Largest
+			}
+			if full = full || page.TooLarge || (len(page.Rows) > 0 && (page.Bytes+size > r.Bytes || len(page.Rows) >= r.Rows)); full {
+				break
+			}
+			read := row.Row
+			read.IsRetry, read.Expired = row.status == "retrying", !row.expires.IsZero() && within(row.expires) == 0
+			if read.AwaitsRoute = read.IsRetry && row.Attempts > 0 && !row.routeDeadline.IsZero(); read.AwaitsRoute {
+				read.RouteWait = time.Until(row.routeDeadline)
+			}
+			page.Rows, run.Rows, page.Bytes = append(page.Rows, read), append(run.Rows, read), page.Bytes+size
+		}
+		run.More = len(found) >= most || len(run.Rows) < len(found)
+		return run
+	}
+	for _, lane := range r.Retries {
 		retries := w.where(func(row *simRow) bool {
-			return row.Lane == floor.Lane && row.status == "retrying" && within(row.nextAttempt) == 0 && !has(r.NoRetries, row.Lane)
+			return has(lanes, lane) && row.Lane == lane && row.status == "retrying" && within(row.nextAttempt) == 0
 		})
 		slices.SortStableFunc(retries, func(a, b *simRow) int { return a.nextAttempt.Compare(b.nextAttempt) })
-		pending := w.where(func(row *simRow) bool {
-			return row.Lane == floor.Lane && row.status == "pending" && row.Seq >= floor.Seq
-		})
-		found = append(found, firstOf(slices.Concat(firstOf(retries, (perLane+1)/2), pending), perLane)...)
+		page.MoreRetries = take(retries, max(1, r.Rows/2/len(r.Retries))).More || page.MoreRetries
 	}
-	var bytes int64
-	var counts [outboxdb.Lanes]int
-	for n, row := range found {
-		size := int64(len(row.Body))
-		if bytes += size; n > 0 && (bytes > r.Bytes || n >= r.Rows) {
-			claim.Full = true
-			return
-		}
-		if claim.TooLarge = r.Largest != 0 && size > r.Largest; claim.TooLarge {
-			return
-		}
-		read := row.Row
-		read.IsRetry, read.Expired = row.status == "retrying", !row.expires.IsZero() && within(row.expires) == 0
-		claim.Rows = append(claim.Rows, read)
-		counts[row.Lane]++
-		claim.Full = claim.Full || counts[row.Lane] == perLane
+	for _, c := range r.Cursors {
+		run := take(w.where(func(row *simRow) bool {
+			return has(lanes, c.Lane) && row.Lane == c.Lane && row.status == "pending" && row.Seq >= c.First && row.Seq <= c.Last &&
+				!slices.Contains(r.Skip, row.Seq) && (c.Hot && row.Key == c.Key || !c.Hot && !slices.Contains(r.Hot, row.Key))
+		}), c.Rows)
+		page.Runs = append(page.Runs, run)
 	}
+	return page
 }
 
 func firstOf[T any](all []T, n int) []T { return all[:min(len(all), n)] }
@@ -175,6 +190,9 @@ func (c *simClaim) Settle(ctx context.Context, batch *rules.Batch, deleteSent bo
 				w.onSent(row)
 			case v.Status == rules.Unconfirmed && row.status == "unconfirmed", (v.Status == rules.Retrying || v.Status == rules.Dead) && row.sendable():
 				row.status, row.Attempts, row.Pushbacks, row.nextAttempt = string(v.Status), v.Attempts, v.Pushbacks, time.Now().Add(v.Wait)
+				if row.routeDeadline = (time.Time{}); v.AwaitsRoute {
+					row.routeDeadline = row.nextAttempt
+				}
 				if !row.expires.IsZero() && row.expires.Before(row.nextAttempt) {
 					row.nextAttempt = row.expires
 				}
@@ -232,6 +250,8 @@ func (n *simNode) Reopen(ctx context.Context, lane int, releases []rules.Release
 
 // withLane waits for the lane's lock.
 func (n *simNode) withLane(ctx context.Context, step string, lane int, statement func(*simLane)) (err error) {
+	n.world.locked(func() { n.world.waiters++ })
+	defer n.world.locked(func() { n.world.waiters-- })
 	for done := false; !done && err == nil; {
 		err = n.statements(ctx, step, lane, func() {
 			if l := &n.world.lanes[lane]; !l.holder.holds() {
@@ -279,6 +299,33 @@ func (n *simNode) Promote(ctx context.Context, limit int) (int, error) {
 	}, func() {})
 	w.locked(func() { w.end(writer, false) })
 	return len(due), cmp.Or(err, ended)
+}
+
+func (row *simRow) awaitsRoute() bool {
+	return row.status == "retrying" && !row.routeDeadline.IsZero() && within(row.nextAttempt) > 0
+}
+
+func (n *simNode) ProbeRoutes(ctx context.Context, limit int) (int, error) {
+	probed := map[sinks.Route]bool{}
+	err := n.statements(ctx, "probe", 0, func() {
+		rows := n.world.where((*simRow).awaitsRoute)
+		for _, i := range n.dice("probe", 0).Perm(len(rows)) {
+			if row := rows[i]; !probed[row.Route()] && len(probed) < limit {
+				probed[row.Route()], row.nextAttempt = true, time.Now()
+			}
+		}
+	})
+	return len(probed), err
+}
+
+func (n *simNode) WakeRoute(ctx context.Context, route sinks.Route, lane, limit int) (woken int, err error) {
+	err = n.statements(ctx, "wake", lane, func() {
+		for _, row := range firstOf(n.world.where(func(row *simRow) bool { return row.Lane == lane && row.Route() == route && row.awaitsRoute() }), limit) {
+			row.nextAttempt = time.Now()
+			woken++
+		}
+	})
+	return woken, err
 }
 
 // EndOverdue finds nothing, since the model's server ends every claim on time.

@@ -21,6 +21,7 @@ type tables struct {
 	lastSeq    int64
 	lastWriter uint64
 	epoch      int
+	waiters    int // for a lane
 	prepared   bool
 	paused     bool
 
@@ -35,6 +36,7 @@ type simRow struct {
 	rules.Row
 	status               string // "deleted" for a row that is gone
 	nextAttempt, expires time.Time
+	routeDeadline        time.Time
 
 	poison   bool          // the broker never takes it
 	sendings []*simSending // by the number of the replay

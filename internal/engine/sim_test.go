@@ -21,6 +21,8 @@ import (
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
+var quiet = slog.New(slog.DiscardHandler)
+
 var schedules = flag.Uint64("schedules", 100, "how many seeds TestSimulation runs")
 
 // TestSimulation runs the real engine on virtual time, between models of the
@@ -44,7 +46,8 @@ func TestASeedGivesTheSameRunEachTime(t *testing.T) {
 
 const (
 	stormTime = 3 * time.Second
-	simLanes  = 3 // how many the keys fall into
+	simLanes  = 3         // how many the keys fall into
+	unbound   = "unbound" // a topic that has no route during a storm
 )
 
 // world is the database, the broker and the record of one run.
@@ -53,6 +56,7 @@ type world struct {
 	seed       uint64
 	calm       bool // no faults, so no duplicates or losses either
 	atMostOnce bool
+	instant    bool // statements take no time
 	stormEnd   time.Time
 
 	mu sync.Mutex
@@ -84,6 +88,8 @@ func simulate(t *testing.T, seed uint64) []string {
 		for id := range 25 {
 			actor(&storm, func(r *rand.Rand) { w.write(r, id) })
 		}
+		actor(&storm, w.writeSteadily)
+		actor(&storm, w.writeHotKeys)
 		actor(&storm, w.crashDatabase)
 		actor(&storm, func(r *rand.Rand) { w.replayAtTimes(ctx, r) })
 		actor(&storm, func(r *rand.Rand) { w.pauseAtTimes(ctx, r) })
@@ -143,6 +149,45 @@ func (w *world) write(r *rand.Rand, id int) {
 	w.locked(func() { w.end(writer, r.IntN(8) > 0) })
 }
 
+// writeSteadily commits a row every few ms, which makes claims stay. Commits overtake each other.
+func (w *world) writeSteadily(r *rand.Rand) {
+	time.Sleep(upTo(r, stormTime))
+	var open sync.WaitGroup
+	defer open.Wait()
+	for n := range r.IntN(80) {
+		row, key, lasts := &simRow{poison: r.IntN(50) == 0}, r.IntN(9), upTo(r, 10*time.Millisecond)
+		row.ID, row.Topic = fmt.Sprint("steady.", n), []string{"t", unbound}[r.IntN(8)/7]
+		row.Key, row.HasKey, row.Lane = strconv.Itoa(key), true, key%simLanes
+		w.locked(func() {
+			writer := w.begin()
+			w.draw(writer, row, "pending")
+			open.Go(func() {
+				time.Sleep(lasts)
+				w.locked(func() { w.end(writer, true) })
+			})
+		})
+		time.Sleep(upTo(r, 10*time.Millisecond))
+	}
+}
+
+// writeHotKeys commits backlogs of single keys, some of them spread over more seqs than a cursor's step.
+func (w *world) writeHotKeys(r *rand.Rand) {
+	for burst := range r.IntN(4) {
+		time.Sleep(upTo(r, stormTime/2))
+		w.locked(func() {
+			writer, key := w.begin(), r.IntN(5)
+			for n := range r.IntN(40) {
+				row := &simRow{}
+				row.ID, row.Topic = fmt.Sprintf("hot.%d.%d", burst, n), "t"
+				row.Key, row.HasKey, row.Lane = strconv.Itoa(key), true, key%simLanes
+				w.lastSeq += cursorStep * (r.Int64N(8) / 7)
+				w.draw(writer, row, "pending")
+			}
+			w.end(writer, true)
+		})
+	}
+}
+
 func (w *world) crashDatabase(r *rand.Rand) {
 	if !w.calm && r.IntN(3) == 0 {
 		time.Sleep(upTo(r, stormTime))
@@ -188,14 +233,15 @@ func (w *world) serve(ctx context.Context, r *rand.Rand, number int, pipelines b
 	for wait.For(ctx, upTo(r, 50*time.Millisecond)) == nil {
 		node := &simNode{world: w, number: number}
 		relay := assemble(Config{
-			Sink: simSink{node, pipelines}, Logger: slog.New(slog.DiscardHandler),
+			Sink: simSink{node, pipelines}, Logger: quiet,
 			PollOnly: true, PollInterval: 100 * time.Millisecond, Retention: RetainForever, AtMostOnce: w.atMostOnce,
-			Workers: []int{1, 4, 32}[r.IntN(3)], BatchSize: 1 + r.IntN(12), ClaimTimeout: time.Second,
+			Workers: []int{1, 4, 32}[r.IntN(3)], BatchSize: 1 + r.IntN([]int{12, 300}[r.IntN(2)]), ClaimTimeout: time.Second,
 			MaxAttempts: 2, RetryMin: 30 * time.Millisecond, RetryMax: time.Second,
 			jitter: func() float64 { return node.dice("jitter", 0).Float64() },
 		}.withDefaults(), node, func() {})
 		// The scheduler would choose between this signal and its timer by a chance that no seed fixes.
-		relay.dispatcher.newRows = nil
+		relay.dispatcher.newRows, relay.dispatcher.template.routes.back = nil, nil
+		relay.dispatcher.template.policy.Crowded = func(sinks.Route) bool { return number != 1 }
 
 		life, end := context.WithCancel(ctx)
 		if after, kill := upTo(r, 2*stormTime), !w.calm && r.IntN(2) == 0; after < time.Until(w.stormEnd) {
@@ -238,7 +284,9 @@ func (n *simNode) statements(ctx context.Context, step string, lane int, stateme
 		if n.stormy() && r.IntN(200) == 0 {
 			delay += time.Second
 		}
-		time.Sleep(delay)
+		if !n.world.instant {
+			time.Sleep(delay)
+		}
 		n.world.locked(func() {
 			if n.killed || (n.stormy() && r.IntN(100) == 0) {
 				err = errors.New("the link failed")
@@ -275,6 +323,8 @@ func (s simSink) Publish(ctx context.Context, batch []sinks.Message) []sinks.Res
 			case failed[m.Key] && s.pipelines:
 			case row.poison:
 				results[i].Outcome = sinks.Invalid
+			case n.stormy() && m.Topic == unbound:
+				results[i] = sinks.Result{Outcome: sinks.Refused, Err: sinks.ErrNoRoute}
 			case n.stormy() && r.IntN(6) == 0:
 				results[i].Outcome = []sinks.Outcome{sinks.Unknown, sinks.Refused, sinks.PushedBack}[r.IntN(3)]
 			default:

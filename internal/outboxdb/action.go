@@ -95,6 +95,7 @@ func (s Store) Pause(ctx context.Context, destination string, by Operator) (chan
 	// transaction, since relays need the locks of the others to finish.
 	for lane := range Lanes {
 		err := s.write(ctx, func(b *pgx.Batch) {
+			waitForLane(b, destination, lane)
 			b.Queue(`UPDATE outbox.lanes SET generation = generation + 1 WHERE destination = $1 AND lane = $2`, destination, lane)
 		})
 		if err != nil {

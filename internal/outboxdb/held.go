@@ -35,11 +35,12 @@ func (q *Queue) queueStuck(b *pgx.Batch, keys []rules.Key) map[rules.Key]rules.S
 	return found
 }
 
-func keysOf(rows []rules.Row) []rules.Key {
+// keysOf returns the distinct keys of those rows that are in a bit set of lanes.
+func keysOf(rows []rules.Row, lanes uint32) []rules.Key {
 	var keys []rules.Key
-	seen := make(map[rules.Key]bool, len(rows))
+	seen := map[rules.Key]bool{}
 	for i := range rows {
-		if key := (rules.Key{Lane: rows[i].Lane, Name: rows[i].Key}); rows[i].HasKey && !seen[key] {
+		if key := (rules.Key{Lane: rows[i].Lane, Name: rows[i].Key}); rows[i].HasKey && lanes&(1<<key.Lane) != 0 && !seen[key] {
 			seen[key] = true
 			keys = append(keys, key)
 		}
@@ -94,8 +95,6 @@ func (q *Queue) HeldKeys(ctx context.Context, after rules.Key, limit int) ([]rul
 	return keys, stuck, err
 }
 
-const waitForLaneSQL = `SELECT FROM outbox.lanes WHERE destination = $1 AND lane = $2 FOR UPDATE`
-
 // This searches from zero, so that it also covers rows that someone made
 // pending by hand.
 var reopenSQL = `
@@ -107,7 +106,7 @@ var reopenSQL = `
 // relay's floor to the lane's first pending row.
 func (q *Queue) Reopen(ctx context.Context, lane int, releases []rules.Release) error {
 	return q.transact(ctx, func(b *pgx.Batch) {
-		b.Queue(waitForLaneSQL, q.destination, lane)
+		waitForLane(b, q.destination, lane)
 		b.Queue(freeSQL, q.releaseArgs(releases)...)
 		b.Queue(reopenSQL, q.destination, lane)
 	})

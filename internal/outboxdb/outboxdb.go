@@ -25,10 +25,11 @@ const (
 
 	// The first half of every advisory lock key, as in the schema's trigger,
 	// and the second halves.
-	lockSpace     = 1869968482
-	lockDoorbell  = 1
-	lockSchedule  = 2
-	lockRetention = 3
+	lockSpace       = 1869968482
+	lockDoorbell    = 1
+	lockSchedule    = 2
+	lockRetention   = 3
+	lockLanesWanted = 4
 )
 
 // DB is one outbox. It is safe for concurrent use.
@@ -171,6 +172,14 @@ func eachRow(q *pgx.QueuedQuery, dest []any, fn func()) {
 	q.Query(func(rows pgx.Rows) error {
 		_, err := pgx.ForEachRow(rows, dest, func() error { fn(); return nil })
 		return err
+	})
+}
+
+// countRows adds the number of rows that a queued statement changed to n.
+func countRows(q *pgx.QueuedQuery, n *int) {
+	q.Exec(func(tag pgconn.CommandTag) error {
+		*n += int(tag.RowsAffected())
+		return nil
 	})
 }
 

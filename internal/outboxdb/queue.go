@@ -5,7 +5,6 @@ import (
 	"errors"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/outboxrelay/outbox-relay/internal/migrate"
 	"github.com/outboxrelay/outbox-relay/internal/rules"
@@ -36,26 +35,27 @@ func (q *Queue) Prepare(ctx context.Context) error {
 	})
 }
 
+const spendSQL = `UPDATE outbox.messages SET status = 'unconfirmed', closed_at = statement_timestamp()
+	WHERE destination = $1 AND id = ANY ($2::uuid[]) AND seq <= $3` + stillOpen
+
 // Spend marks rows unconfirmed before their only publish, all of them or none.
 // It commits by itself, while their claim stays open.
 func (q *Queue) Spend(ctx context.Context, rows []*rules.Row) error {
 	var ids []string
-	var lastSeq, marked int64
+	var lastSeq int64
+	var marked int
 	for _, row := range rows {
 		ids, lastSeq = append(ids, row.ID), max(lastSeq, row.Seq)
 	}
 	tx, err := q.open(ctx, readCommitted, timeLeft(ctx), func(b *pgx.Batch) {
 		b.Queue(`SET LOCAL lock_timeout = '1s'`)
-		b.Queue(spendSQL, q.destination, ids, lastSeq).Exec(func(tag pgconn.CommandTag) error {
-			marked = tag.RowsAffected()
-			return nil
-		})
+		countRows(b.Queue(spendSQL, q.destination, ids, lastSeq), &marked)
 	})
 	if err != nil {
 		return err
 	}
 	defer tx.End(ctx)
-	if marked != int64(len(rows)) {
+	if marked != len(rows) {
 		return errors.New("someone else has changed a claimed row")
 	}
 	return tx.commit(ctx, &pgx.Batch{})

@@ -12,6 +12,7 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/internal/rules"
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
+	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
@@ -59,16 +60,21 @@ func TestARelayWorksInARenamedSchema(t *testing.T) {
 	assert.Zero(t, must(q.EndOverdue(ctx))(t))
 	assert.Equal(t, 4, must(q.Purge(ctx, &PurgeCursor{}, 0, 10))(t))
 
+	assert.Zero(t, must(q.ProbeRoutes(ctx, 1))(t))
+	assert.Zero(t, must(q.WakeRoute(ctx, sinks.Route{}, 0, 1))(t))
+
 	keys, _, err := q.HeldKeys(ctx, BeforeAllKeys, 10)
 	require.NoError(t, err)
 	require.Len(t, keys, 1)
 	require.NoError(t, q.Reopen(ctx, keys[0].Lane, []rules.Release{{Key: keys[0], Rows: 1}}))
 
 	poll := must(q.Poll(ctx, PollRequest{Floors: floors, Writers: true}))(t)
+	read := Read{Rows: 320, Bytes: 1 << 20}
 	for lane, state := range poll.Lanes {
+		read.Cursors, read.Retries = append(read.Cursors, Cursor{Lane: lane, Last: 99, Rows: 10}), append(read.Retries, lane)
 		floors[lane] = state.Floor
 	}
-	claim := must(q.Claim(ctx, Request{Epoch: poll.Epoch, Floors: floors[:], Rows: 320, Bytes: 1 << 20, Timeout: time.Minute}))(t)
+	claim := must(q.Claim(ctx, Request{Epoch: poll.Epoch, Floors: floors[:], Read: read, Timeout: time.Minute}))(t)
 	defer claim.End(ctx)
 	require.GreaterOrEqual(t, len(claim.Rows), 3)
 	batch := &rules.Batch{Rows: claim.Rows[:3], Verdicts: []rules.Verdict{{Status: rules.Sent}, {Status: rules.Dead}, {Status: rules.Expired}}}

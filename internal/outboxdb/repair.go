@@ -40,7 +40,7 @@ func (s Store) StartRepair(ctx context.Context, verb Verb, destination string, f
 func (r *Repair) Change(ctx context.Context, targets []Target) (changed int64, err error) {
 	ids, seqs := idsAndSeqs(targets)
 	err = r.store.write(ctx, func(b *pgx.Batch) {
-		b.Queue(waitForLaneSQL, r.destination, targets[0].Lane)
+		waitForLane(b, r.destination, targets[0].Lane)
 		// Someone else's lock on a row must not keep the lane from the relays for long.
 		b.Queue(`SET LOCAL lock_timeout = '2s'`)
 		oneRow(b.Queue(r.sql, r.destination, ids, seqs, r.statuses, r.action), &changed)

@@ -10,15 +10,17 @@ import (
 // maxRelease bounds how many held rows of one key a claim sets free.
 const maxRelease = 1000
 
-// Batch takes one claim's rows through waves of publishing. The rows of a wave
-// can all be unconfirmed at once without risk to any key's order.
+// Batch takes one claim's rows through waves of publishing. The rows of all
+// waves that are out can be unconfirmed at once without risk to any key's order.
 type Batch struct {
 	Rows     []Row
 	Verdicts []Verdict // by the index of Rows
 
-	policy Policy
-	lines  []*line
-	lineOf []*line
+	policy   Policy
+	lines    []*line
+	lineOf   []*line
+	byKey    map[Key]*line
+	troubled bool
 }
 
 // line is one key's rows in order, or a single row without a key.
@@ -26,101 +28,137 @@ type line struct {
 	key      Key
 	waiting  []int // not yet judged
 	finished int
-	hasHeld  bool
-	failed   bool // a row failed in this batch, and the rest stay behind it
+	held     int64 // the seq of its first held row, stored or not, or 0
+	inWave   int   // how many of the waiting are out
+	failed   bool  // a row failed in this batch, and the rest stay behind it
 }
 
-// NewBatch sorts the rows by seq, expires those past their time, and holds
-// those behind a stuck row of their key.
+// NewBatch starts a batch with the rows of a claim's first read, and takes over their slice.
 func NewBatch(policy Policy, rows []Row, stuck map[Key]Stuck) *Batch {
-	slices.SortFunc(rows, func(a, b Row) int { return cmp.Compare(a.Seq, b.Seq) })
-	b := &Batch{
-		Rows:     rows,
-		Verdicts: make([]Verdict, len(rows)),
-		policy:   policy,
-		lines:    make([]*line, 0, len(rows)),
-		lineOf:   make([]*line, len(rows)),
+	b := &Batch{Rows: rows[:0], policy: policy, byKey: make(map[Key]*line, len(rows))}
+	b.Add(rows, stuck)
+	return b
+}
+
+// Add sorts the rows of one read by seq and queues them behind those of earlier
+// reads. It expires those past their time, and holds those behind a stuck row
+// of their key.
+func (b *Batch) Add(rows []Row, stuck map[Key]Stuck) {
+	first := len(b.Rows)
+	b.Rows, b.Verdicts = append(b.Rows, rows...), append(b.Verdicts, make([]Verdict, len(rows))...)
+	b.lineOf = append(b.lineOf, make([]*line, len(rows))...)
+	order := make([]int, len(rows))
+	for n := range order {
+		order[n] = first + n
 	}
-	byKey := make(map[Key]*line, len(rows))
-	for i := range rows {
-		row := &rows[i]
+	slices.SortFunc(order, func(i, j int) int { return cmp.Compare(b.Rows[i].Seq, b.Rows[j].Seq) })
+
+	// Most keys have one row, so their lines are cut from two allocations.
+	lines, room := make([]line, len(rows)), make([]int, len(rows))
+	for n, i := range order {
+		row := &b.Rows[i]
 		key := Key{Lane: row.Lane, Name: row.Key}
 		var ahead Stuck
 		var l *line
 		if row.HasKey {
-			ahead, l = stuck[key], byKey[key]
+			ahead, l = stuck[key], b.byKey[key]
 		}
 		if l == nil {
-			l = &line{key: key, hasHeld: ahead.Held != 0}
-			b.lines = append(b.lines, l)
+			l = &lines[n]
+			l.key, l.waiting, b.lines = key, room[n:n:n+1], append(b.lines, l)
 			if row.HasKey {
-				byKey[key] = l
+				b.byKey[key] = l
 			}
 		}
 		b.lineOf[i] = l
+		l.hold(ahead.Held)
+		ahead.Held = l.held
 
-		held := policy.holds(ahead, row.Seq)
+		held := b.policy.holds(ahead, row.Seq)
 		switch {
 		case row.Expired:
 			b.Verdicts[i].Status = Expired
 			if !held {
-				l.finished++
+				b.finish(l)
 			}
 		case held:
 			b.Verdicts[i].Status = Held
-			l.hasHeld = true
+			l.hold(row.Seq)
 		default:
 			l.waiting = append(l.waiting, i)
 		}
 	}
-	return b
 }
 
-// Wave returns the indexes of the rows to publish next, or none at the end.
-// Record all their results, in that order, before asking for another.
-func (b *Batch) Wave() []int {
-	wave := make([]int, 0, len(b.lines))
+func (l *line) hold(seq int64) {
+	if l.held == 0 || (seq != 0 && seq < l.held) {
+		l.held = seq
+	}
+}
+
+func (b *Batch) finish(l *line) {
+	l.finished++
+	b.troubled = b.troubled || l.held != 0
+}
+
+// Wave returns the indexes of the rows that can be published now, which leaves
+// out the keys of waves that have yet to be recorded.
+func (b *Batch) Wave() (wave []int) {
 	for _, l := range b.lines {
-		if l.failed || len(l.waiting) == 0 {
+		if l.failed || l.inWave > 0 || len(l.waiting) == 0 {
 			continue
 		}
 		n, topic := 1, b.Rows[l.waiting[0]].Topic
-		for b.policy.Pipeline && n < len(l.waiting) && b.Rows[l.waiting[n]].Topic == topic {
+		for b.policy.Pipeline && n < len(l.waiting) && b.Rows[l.waiting[n]].Topic == topic && b.seqAt(l, n-1) < b.seqAt(l, n) {
 			n++
 		}
-		wave = append(wave, l.waiting[:n]...)
+		wave, l.inWave = append(wave, l.waiting[:n]...), n
 	}
 	// A consumer that reads every key sees them roughly as they were written.
-	slices.Sort(wave)
+	slices.SortFunc(wave, func(i, j int) int { return cmp.Compare(b.Rows[i].Seq, b.Rows[j].Seq) })
 	return wave
 }
+
+func (b *Batch) seqAt(l *line, n int) int64 { return b.Rows[l.waiting[n]].Seq }
 
 // Record takes the results of a wave.
 func (b *Batch) Record(wave []int, results []sinks.Result) {
 	broken := map[*line]bool{}
 	for n, i := range wave {
 		l := b.lineOf[i]
-		if broken[l] {
+		if l.inWave = 0; broken[l] {
 			continue
 		}
 		verdict := b.policy.judge(&b.Rows[i], results[n])
 		b.Verdicts[i] = verdict
 		if verdict.Status != Sent {
-			broken[l] = true
+			broken[l], b.troubled = true, true
 		}
 		switch {
 		case verdict.Status == Sent, verdict.Status == Unconfirmed, verdict.Status == Dead && b.policy.SkipDead:
 			l.waiting = l.waiting[1:]
-			l.finished++
+			b.finish(l)
 		case verdict.Status == Unchanged:
 			l.failed = true
 		default:
 			for _, later := range l.waiting[1:] {
-				b.Verdicts[later].Status = Held
+				// A lower seq committed late, and does not wait for this one.
+				if b.Rows[later].Seq > b.Rows[i].Seq {
+					b.Verdicts[later].Status = Held
+				}
 			}
 			l.waiting, l.failed = nil, true
 		}
 	}
+}
+
+// Troubled reports whether a row has failed, or held rows are due to be freed.
+// The batch should then be settled soon, and take no more rows.
+func (b *Batch) Troubled() bool { return b.troubled }
+
+// Queued reports whether some key has a row that waits for an earlier one's wave.
+func (b *Batch) Queued() bool {
+	return slices.ContainsFunc(b.lines, func(l *line) bool { return len(l.waiting) > l.inWave })
 }
 
 // Unfinished returns the lanes that still have rows to publish, as a bit set.
@@ -139,7 +177,7 @@ func (b *Batch) Unfinished() (lanes uint32) {
 func (b *Batch) Releases() []Release {
 	var releases []Release
 	for _, l := range b.lines {
-		if l.hasHeld && !l.failed && l.finished > 0 && len(l.waiting) == 0 {
+		if l.held != 0 && !l.failed && l.finished > 0 && len(l.waiting) == 0 {
 			releases = append(releases, Release{Key: l.key, Rows: min(2*l.finished, maxRelease)})
 		}
 	}

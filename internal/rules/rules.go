@@ -8,6 +8,7 @@
 package rules
 
 import (
+	"errors"
 	"time"
 
 	"github.com/outboxrelay/outbox-relay/sinks"
@@ -25,7 +26,15 @@ type Row struct {
 	Attempts   int
 	Pushbacks  int
 	Replays    int
+	Place      uint64 // where the database found it
+
+	// AwaitsRoute says that its route is missing, and that it dies of that after RouteWait.
+	AwaitsRoute bool
+	RouteWait   time.Duration
 }
+
+// Route is where the row goes.
+func (r *Row) Route() sinks.Route { return sinks.Route{Topic: r.Topic, Exchange: r.Exchange} }
 
 // Key is an ordering key and the lane that it hashes to.
 type Key struct {
@@ -62,6 +71,8 @@ type Verdict struct {
 	Pushbacks int
 	Wait      time.Duration
 	Err       error
+
+	AwaitsRoute bool // Wait is then all the time that it has left
 }
 
 // Release asks for a key's first held rows to become pending.
@@ -78,6 +89,9 @@ type Policy struct {
 	AtMostOnce         bool           // a row has one try, whatever comes of it
 	Pipeline           bool           // the sink keeps a key's order itself
 	Random             func() float64 // in [0, 1)
+	// Crowded is told of each refusal by a missing route, and reports whether
+	// there have been too many to retry them one by one.
+	Crowded func(sinks.Route) bool
 }
 
 // A full queue is nobody's fault and may clear at any time, so its messages
@@ -103,6 +117,9 @@ func (p Policy) judge(row *Row, result sinks.Result) Verdict {
 		v.Attempts++
 		return v
 	}
+	if result.Outcome == sinks.Refused && errors.Is(result.Err, sinks.ErrNoRoute) && (row.AwaitsRoute || p.Crowded(row.Route())) {
+		return p.awaitRoute(row, v)
+	}
 	switch result.Outcome {
 	case sinks.Confirmed:
 		return Verdict{Status: Sent}
@@ -121,6 +138,37 @@ func (p Policy) judge(row *Row, result sinks.Result) Verdict {
 		return Verdict{}
 	}
 	return v
+}
+
+// awaitRoute gives a row one long wait in place of all its retries. A probe of
+// the route may call on it meanwhile, which costs no attempt.
+func (p Policy) awaitRoute(row *Row, v Verdict) Verdict {
+	v.Wait = row.RouteWait
+	if !row.AwaitsRoute {
+		v.Attempts++
+		v.Wait = p.waitsAfter(v.Attempts)
+	}
+	if v.Wait <= 0 {
+		v.Status, v.Attempts, v.Wait = Dead, max(v.Attempts, p.MaxAttempts), 0
+	} else {
+		v.Status, v.AwaitsRoute = Retrying, true
+	}
+	return v
+}
+
+// waitsAfter adds up the waits between this attempt and the last, to a century at most.
+func (p Policy) waitsAfter(attempt int) time.Duration {
+	const century = 100 * 365 * 24 * time.Hour
+	var total float64
+	for random := p.Random(); attempt < p.MaxAttempts; attempt++ {
+		wait := float64(Backoff(attempt, p.RetryMin, p.RetryMax, random))
+		if Backoff(attempt, p.RetryMin, p.RetryMax, 0) == p.RetryMax {
+			total += wait * float64(p.MaxAttempts-attempt)
+			break
+		}
+		total += wait
+	}
+	return time.Duration(min(total, float64(century)))
 }
 
 // Backoff is the wait after the nth failure: least, doubling up to most, less

@@ -1,0 +1,230 @@
+package outboxdb
+
+import (
+	"errors"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgtype"
+
+	"github.com/outboxrelay/outbox-relay/internal/rules"
+)
+
+// Cursor is a stretch of one lane's pending rows: those of one hot key, or
+// those of all keys that are not hot.
+type Cursor struct {
+	Lane        int
+	Hot         bool
+	Key         string // if Hot
+	First, Last int64  // seqs
+	Rows        int    // how many to read at most
+}
+
+// Read says which rows a claim reads next.
+type Read struct {
+	Cursors []Cursor // the first is served first
+	Hot     []string // the keys that have cursors of their own, in this read or not
+	Skip    []int64  // seqs that the claim has read before
+	// Retries lists the lanes whose due retries come first, and take half of Rows at most.
+	Retries []int
+	// Passed names the open transactions whose rows may lie below the cursors.
+	Passed []uint64
+
+	// The limits of the whole read, which one row alone may exceed.
+	Rows  int
+	Bytes int64
+	// Largest, unless zero, is the size of the largest row that may be read.
+	Largest int64
+}
+
+// Found is what a read found.
+type Found struct {
+	Rows  []rules.Row
+	Runs  []Run // by the index of the cursors
+	Bytes int64
+	Stuck map[rules.Key]rules.Stuck
+
+	MoreRetries bool
+	// Wanted means that someone waits for a lane.
+	Wanted bool
+	// TooLarge means that the first row is over the read's Largest. Stale means that
+	// a passed transaction has ended, or that a row changed. Either way there are no rows.
+	TooLarge, Stale bool
+}
+
+// Run is what one cursor found. It has no gap, so no key's
+// row is in it without that key's earlier ones.
+type Run struct {
+	Rows []rules.Row
+	More bool // a limit was reached, so more rows may wait
+}
+
+var readPendingSQL, readRetriesSQL = statement("read_pending"), statement("read_retries")
+
+const readLargeSQL = `
+	SELECT r.i, m.payload, m.payload_binary, m.headers::text
+	FROM unnest($1::tid[], $2::bigint[], $3::int[]) r (place, seq, i), outbox.messages m
+	WHERE m.ctid = r.place AND m.seq = r.seq`
+
+// reader gathers what a read finds. Rows come with their content only if they are within an
+// even share of the bytes, so that no read can be much larger than its limit.
+type reader struct {
+	Found
+	read  Read
+	share int64
+	full  bool
+	open  []uint64 // those of the passed transactions that have not ended
+
+	from  []int // for each row, the index of its cursor, or -1 for a retry
+	large []int // the rows whose content has yet to be read
+
+	scanned struct {
+		rules.Row
+		place                            pgtype.TID
+		id                               pgtype.UUID
+		exchange, key, kind, contentType pgtype.Text
+		size                             int64
+		binary                           []byte
+		// These take infinity, as the zero time, where time.Time would fail the lane.
+		createdAt, dueAt pgtype.Timestamptz
+	}
+}
+
+func newReader(read Read) *reader {
+	return &reader{
+		read: read, share: read.Bytes / int64(max(read.Rows, len(read.Cursors), 1)),
+		Found: Found{Runs: make([]Run, len(read.Cursors))},
+	}
+}
+
+func (r *reader) queue(b *pgx.Batch, destination string) {
+	s := &r.scanned
+	columns := []any{
+		&s.place, &s.id, &s.Seq, &s.Lane, &s.Topic, &s.exchange, &s.key, &s.kind, &s.contentType, &s.createdAt, &s.dueAt,
+		&s.Expired, &s.Attempts, &s.Pushbacks, &s.Replays, &s.size, &s.Body, &s.binary, &s.RawHeaders,
+	}
+	if lanes := r.read.Retries; len(lanes) > 0 {
+		var routeWait *time.Duration
+		var counts [Lanes]int
+		most := max(1, r.read.Rows/2/len(lanes))
+		eachRow(b.Queue(readRetriesSQL, destination, r.share, lanes, most), append([]any{&routeWait}, columns...), func() {
+			if s.IsRetry, s.AwaitsRoute = true, routeWait != nil; s.AwaitsRoute {
+				s.RouteWait = *routeWait
+			}
+			counts[s.Lane]++
+			r.MoreRetries = !r.take(-1) || counts[s.Lane] == most || r.MoreRetries
+		})
+	}
+
+	n := len(r.read.Cursors)
+	lanes, firsts, lasts, keys, limits := make([]int16, n), make([]int64, n), make([]int64, n), make([]pgtype.Text, n), make([]int32, n)
+	for i, c := range r.read.Cursors {
+		lanes[i], firsts[i], lasts[i], keys[i], limits[i] = int16(c.Lane), c.First, c.Last, pgtype.Text{String: c.Key, Valid: c.Hot}, int32(c.Rows)
+	}
+	var ordinal int
+	query := b.Queue(readPendingSQL, destination, r.share, lanes, firsts, lasts, keys, limits, r.read.Hot, ranges(r.read.Skip))
+	eachRow(query, append([]any{&ordinal}, columns...), func() {
+		s.IsRetry, s.AwaitsRoute, s.RouteWait = false, false, 0
+		limits[ordinal-1]--
+		r.Runs[ordinal-1].More = !r.take(ordinal-1) || limits[ordinal-1] == 0
+	})
+	queueStillOpen(b, r.read.Passed, &r.open) // after the read: what is open now was open then
+}
+
+// take adds the scanned row, unless it or an earlier one did not fit.
+func (r *reader) take(cursor int) bool {
+	s := &r.scanned
+	if len(r.Rows) == 0 && !r.full {
+		r.TooLarge = r.read.Largest != 0 && s.size > r.read.Largest
+		r.full = r.TooLarge
+	} else if len(r.Rows) >= r.read.Rows || r.Bytes+s.size > r.read.Bytes {
+		r.full = true
+	}
+	if r.full {
+		return false
+	}
+	s.ID, s.Place = s.id.String(), placeOf(s.place)
+	s.Exchange, s.Key, s.HasKey, s.Type, s.ContentType = s.exchange.String, s.key.String, s.key.Valid, s.kind.String, s.contentType.String
+	s.CreatedAt, s.DueAt = s.createdAt.Time, s.dueAt.Time
+	if s.binary != nil {
+		s.Body = s.binary
+	}
+	if s.size > r.share {
+		r.large = append(r.large, len(r.Rows))
+	}
+	if len(r.Rows) == cap(r.Rows) {
+		// Rows are wide, and append's small steps would copy them many times.
+		r.Rows = slices.Grow(r.Rows, min(max(8, 15*len(r.Rows)), r.read.Rows-len(r.Rows)))
+	}
+	r.Rows, r.from, r.Bytes = append(r.Rows, s.Row), append(r.from, cursor), r.Bytes+s.size
+	return true
+}
+
+func (r *reader) queueLarge(b *pgx.Batch) {
+	if len(r.large) == 0 {
+		return
+	}
+	var (
+		i int
+		s = &r.scanned
+	)
+	places, seqs := locate(r.Rows, r.large)
+	eachRow(b.Queue(readLargeSQL, places, seqs, slices.Clone(r.large)), []any{&i, &s.Body, &s.binary, &s.RawHeaders}, func() {
+		if s.binary != nil {
+			s.Body = s.binary
+		}
+		r.Rows[i].Body, r.Rows[i].RawHeaders = s.Body, s.RawHeaders
+		r.large = r.large[1:] // only their number matters from here on
+	})
+}
+
+// result is for when all that was queued has run.
+func (r *reader) result() (Found, error) {
+	// The server returns rows cursor by cursor and in order, but SQL does not promise
+	// that, and a limit must not cut a run anywhere but at its end.
+	for i := 1; i < len(r.Rows); i++ {
+		if r.from[i] < r.from[i-1] || (r.from[i] == r.from[i-1] && r.from[i] >= 0 && r.Rows[i].Seq < r.Rows[i-1].Seq) {
+			return Found{}, errors.New("the database returned a lane's rows out of order")
+		}
+	}
+	if len(r.open) < len(r.read.Passed) || len(r.large) > 0 {
+		return Found{Stale: true}, nil
+	}
+	for end, start := 0, 0; start < len(r.Rows); start = end {
+		for end < len(r.Rows) && r.from[end] == r.from[start] {
+			end++
+		}
+		if cursor := r.from[start]; cursor >= 0 {
+			r.Runs[cursor].Rows = r.Rows[start:end]
+		}
+	}
+	return r.Found, nil
+}
+
+func placeOf(tid pgtype.TID) uint64 { return uint64(tid.BlockNumber)<<16 | uint64(tid.OffsetNumber) }
+
+// locate returns where some of the rows were found, and their seqs, which tell
+// them from rows that have taken those places since.
+func locate(rows []rules.Row, indexes []int) ([]pgtype.TID, []int64) {
+	places, seqs := make([]pgtype.TID, len(indexes)), make([]int64, len(indexes))
+	for n, i := range indexes {
+		place := rows[i].Place
+		places[n], seqs[n] = pgtype.TID{BlockNumber: uint32(place >> 16), OffsetNumber: uint16(place & math.MaxUint16), Valid: true}, rows[i].Seq
+	}
+	return places, seqs
+}
+
+// ranges joins neighbouring seqs, which the server then searches by halves.
+func ranges(seqs []int64) pgtype.Multirange[pgtype.Range[int64]] {
+	joined := pgtype.Multirange[pgtype.Range[int64]]{}
+	for _, seq := range slices.Sorted(slices.Values(seqs)) {
+		if last := len(joined) - 1; last >= 0 && joined[last].Upper >= seq-1 {
+			joined[last].Upper = seq
+		} else {
+			joined = append(joined, pgtype.Range[int64]{Lower: seq, Upper: seq, LowerType: pgtype.Inclusive, UpperType: pgtype.Inclusive, Valid: true})
+		}
+	}
+	return joined
+}
