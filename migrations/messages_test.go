@@ -119,8 +119,8 @@ func TestWritersNotifyOnlyWhileARelaySleeps(t *testing.T) {
 func TestDatabasesInOtherEncodings(t *testing.T) {
 	t.Parallel()
 	server := testenv.SharedPostgres(t)
-	// The byte has no UTF-8 form in that encoding.
-	for encoding, badByte := range map[string]string{"WIN1252": `\x81`, "SQL_ASCII": `\xff`} {
+	// The character has no UTF-8 form in that encoding.
+	for encoding, badByte := range map[string]string{"WIN1252": `\x81`, "SQL_ASCII": `\xff`, "EUC_JP": `\xa9a1`} {
 		name := strings.ToLower(encoding) + strings.ReplaceAll(uuid.NewString(), "-", "")
 		require.NoError(t, server.Exec(t.Context(), "postgres",
 			fmt.Sprintf(`CREATE DATABASE %s TEMPLATE template0 ENCODING '%s' LOCALE 'C'`, name, encoding)))
@@ -135,6 +135,8 @@ func TestDatabasesInOtherEncodings(t *testing.T) {
 			err := db.try(fmt.Sprintf(`INSERT INTO outbox.messages (topic, %s) VALUES ('t', convert_from('%s', '%s'))`, column, badByte, encoding))
 			require.ErrorContains(t, err, `"UTF8"`, "%s in %s", column, encoding)
 		}
+		err := db.try(`INSERT INTO outbox.messages (topic, key, payload) VALUES ('t', 'k', convert_from('` + badByte + `', '` + encoding + `'))`)
+		require.ErrorContains(t, err, `"UTF8"`, encoding)
 	}
 }
 
