@@ -146,7 +146,7 @@ func (c *call) settle(ctx context.Context, q *queue) bool {
 		c.discardBatch(q)
 		c.findCulprits(q, b, sinks.Refused)
 	case isAny(err, kerr.TopicAuthorizationFailed, kerr.ClusterAuthorizationFailed):
-		c.failAll(q, sinks.Refused, q.describe(err))
+		c.failAll(q, sinks.Refused, noRoute{q.describe(err)})
 	case isAny(err, kerr.InvalidTopicException):
 		c.failAll(q, sinks.Invalid, q.describe(err))
 	case isAny(err, kerr.OutOfOrderSequenceNumber):

@@ -67,7 +67,7 @@ func newTopic(name string, meta kmsg.MetadataResponseTopic) *topic {
 	case errors.Is(err, kerr.InvalidTopicException):
 		t.problem.Outcome = sinks.Invalid
 	case errors.Is(err, kerr.UnknownTopicOrPartition), errors.Is(err, kerr.TopicAuthorizationFailed):
-		t.problem.Outcome = sinks.Refused
+		t.problem = sinks.Result{Outcome: sinks.Refused, Err: noRoute{t.problem.Err}}
 	}
 	return t
 }

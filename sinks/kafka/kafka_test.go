@@ -138,7 +138,9 @@ func TestMissingTopicResumesEachTimeItIsCreated(t *testing.T) {
 	for _, partitions := range []int32{3, 2} {
 		results := publish(t, sink, slices.Concat(messages(name, 1000, 10), messages(good, 5, 5)))
 		requireAll(t, sinks.Confirmed, "", results[1000:])
-		requireAll(t, sinks.Refused, "UNKNOWN_TOPIC", publishUntil(t, sink, messages(name, 1000, 10), sinks.Refused))
+		results = publishUntil(t, sink, messages(name, 1000, 10), sinks.Refused)
+		requireAll(t, sinks.Refused, "UNKNOWN_TOPIC", results)
+		require.ErrorIs(t, results[0].Err, sinks.ErrNoRoute)
 
 		require.NoError(t, broker.AddTopic(t.Context(), name, partitions, nil))
 		batch := messages(name, 50, 10)

@@ -92,12 +92,14 @@ func TestPermissions(t *testing.T) {
 	}
 	broker.CreateTopic(t, 1, nil) // the broker applies changes in order, so the rules now hold
 	sink := newSink(t, kafka.Config{Brokers: []string{broker.saslAddr}, SASLMechanism: "plain", Credentials: login(password), Compression: "none"})
-	requireAll(t, sinks.Refused, "TOPIC_AUTHORIZATION_FAILED", publish(t, sink, messages(readOnly, 1000, 10)))
+	results := publish(t, sink, messages(readOnly, 1000, 10))
+	requireAll(t, sinks.Refused, "TOPIC_AUTHORIZATION_FAILED", results)
+	require.ErrorIs(t, results[0].Err, sinks.ErrNoRoute)
 
 	// This user may not read the topic's limit, so the sink has to find it.
 	batch := messages(writeOnly, 501, 10)
 	batch[500].Body = text(3000)
-	results := publish(t, sink, batch)
+	results = publish(t, sink, batch)
 	requireAll(t, sinks.Confirmed, "", results[:500])
 	requireAll(t, sinks.Invalid, "MESSAGE_TOO_LARGE", results[500:])
 	requireStored(t, writeOnly, batch[:500])
