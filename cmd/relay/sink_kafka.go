@@ -15,8 +15,9 @@ import (
 
 type kafkaSettings struct {
 	Brokers         config.List   `envconfig:"RELAY_KAFKA_BROKERS" needed:"true" expect:"host:port addresses" desc:"Brokers from which to learn the cluster."`
-	Compression     config.Choice `envconfig:"RELAY_KAFKA_COMPRESSION" default:"snappy" oneof:"none,gzip,snappy,lz4,zstd" desc:"How record batches are compressed."`
+	Compression     config.Choice `envconfig:"RELAY_KAFKA_COMPRESSION" oneof:"none,gzip,snappy,lz4,zstd" desc:"How record batches are compressed. Unset, they are not, except that a record which is too large otherwise goes with snappy."`
 	MaxMessageBytes config.Size   `envconfig:"RELAY_KAFKA_MAX_MESSAGE_BYTES" default:"1048588" min:"1KiB" max:"100MiB" desc:"The largest record, before compression. The default is a broker's own."`
+	MaxRequestBytes config.Size   `envconfig:"RELAY_KAFKA_MAX_REQUEST_BYTES" default:"100MiB" min:"2KiB" max:"100MiB" desc:"The largest request to a broker, with the batches of all its partitions. The default is a broker's own."`
 	CreateTopics    config.Bool   `envconfig:"RELAY_KAFKA_CREATE_TOPICS" default:"false" desc:"Ask the broker to create missing topics."`
 
 	TLS      config.Bool `envconfig:"RELAY_KAFKA_TLS" desc:"Encrypt connections. Unset, it is true when a TLS file is given."`
@@ -60,6 +61,7 @@ func (s *kafkaSettings) open(log *slog.Logger) (sinks.Sink, error) {
 		Brokers:         s.Brokers.Value,
 		Compression:     s.Compression.Value,
 		MaxMessageBytes: s.MaxMessageBytes.Value,
+		MaxRequestBytes: s.MaxRequestBytes.Value,
 		CreateTopics:    s.CreateTopics.Value,
 		TLS:             tlsConfig,
 		SASLMechanism:   s.Mechanism.Value,

@@ -135,7 +135,11 @@ func messages(topic string, count, keys int) []sinks.Message {
 }
 
 func publish(t *testing.T, sink sinks.Sink, batch []sinks.Message) []sinks.Result {
-	ctx, cancel := context.WithTimeout(t.Context(), deadline)
+	return publishWithin(t, deadline, sink, batch)
+}
+
+func publishWithin(t *testing.T, limit time.Duration, sink sinks.Sink, batch []sinks.Message) []sinks.Result {
+	ctx, cancel := context.WithTimeout(t.Context(), limit)
 	defer cancel()
 	return sink.Publish(ctx, batch)
 }

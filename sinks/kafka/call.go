@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strconv"
 	"sync"
 	"time"
 
@@ -24,10 +23,13 @@ type call struct {
 	producer *producer
 	messages []sinks.Message
 	results  []sinks.Result
-	patience time.Duration
+
+	patience  time.Duration
+	waitUntil time.Time // for a batch in doubt, or a throttle
 
 	topics     map[string]*topic
 	sizeLimits map[string]int // asked for only when needed; 0 if the cluster does not tell
+	outsize    map[int]bool   // the messages that are too large uncompressed
 	queues     []*queue
 }
 
@@ -47,15 +49,10 @@ func (c *call) run(ctx context.Context) error {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		if c.producer.spent {
+		// A batch in doubt would be written twice under a new epoch.
+		if c.producer.spent && !slices.ContainsFunc(c.queues, (*queue).inDoubt) {
 			c.discardBatches()
-			if err := c.producer.renew(ctx); errors.Is(err, kerr.ClusterAuthorizationFailed) {
-				// Kafka's way of saying that this user may write to no topic.
-				for _, q := range c.queues {
-					c.failAll(q, sinks.Refused, err)
-				}
-				return nil
-			} else if err != nil {
+			if err := c.producer.renew(ctx); err != nil {
 				return err
 			}
 		}
@@ -67,29 +64,17 @@ func (c *call) run(ctx context.Context) error {
 
 func (c *call) round(ctx context.Context) error {
 	start := time.Now()
-	byLeader := map[int32][]*queue{}
+	sending := make([]*queue, 0, len(c.queues))
 	for _, q := range c.queues {
-		if !c.prepare(ctx, q) {
-			continue
-		}
-		if leader := q.topic.leaders[q.id.partition]; leader != noLeader {
-			byLeader[leader] = append(byLeader[leader], q)
-		} else {
-			q.reply = reply{err: kerr.LeaderNotAvailable}
+		if q.inDoubt() || !c.producer.spent && c.prepare(ctx, q) {
+			sending = append(sending, q)
 		}
 	}
-	var requests sync.WaitGroup
-	for leader, queues := range byLeader {
-		requests.Go(func() { c.producer.send(ctx, leader, queues, c.patience) })
-	}
-	requests.Wait()
+	c.send(ctx, sending)
 
 	var failing []*queue
 	firstFailure, othersWait := false, false
-	for _, q := range c.queues {
-		if q.batch == nil {
-			continue
-		}
+	for _, q := range sending {
 		if c.settle(ctx, q) {
 			q.failures = 0
 			othersWait = othersWait || len(q.pending) > 0
@@ -113,116 +98,45 @@ func (c *call) round(ctx context.Context) error {
 
 // prepare gives the queue a batch to send, unless it has run empty.
 func (c *call) prepare(ctx context.Context, q *queue) bool {
+	if slices.ContainsFunc(q.pending, func(i int) bool { return c.results[i].Err != nil }) {
+		c.failAll(q, sinks.PushedBack, q.describe(errOnlyTry))
+	}
 	for q.batch == nil && len(q.pending) > 0 {
-		b := c.producer.encode(q, c.messages, c.sink.compressor)
+		room := c.sink.room(q.id.topic)
+		maxBytes, compressor := min(room, int(q.topic.batchBytes.Load())), c.sink.compressor
+		if c.outsize[q.pending[0]] {
+			maxBytes, compressor = 0, c.sink.lastResort
+		}
+		b := c.producer.encode(q, c.messages, maxBytes, compressor)
 		limit := c.sizeLimits[q.id.topic]
 		if len(b.wire) > defaultMaxBytes {
 			// Ask first: a broker hangs up on a request that is far too large.
 			limit = c.sizeLimit(ctx, q.id.topic)
 		}
-		if limit > 0 && len(b.wire) > limit {
+		switch {
+		case limit > 0 && len(b.wire) > limit:
 			c.tooLarge(q, b, limit, kerr.MessageTooLarge)
-		} else {
+		case len(b.wire) > room:
+			c.tooLarge(q, b, 0, fmt.Errorf("the relay's limit for a request is %d", c.sink.maxRequestBytes))
+		default:
 			q.batch = b
 		}
 	}
 	return q.batch != nil
 }
 
-// settle acts on the reply to the queue's batch. It reports false if the
-// batch has yet to get a verdict.
-func (c *call) settle(ctx context.Context, q *queue) bool {
-	b, err := q.batch, q.reply.err
-	switch {
-	case err == nil:
-		c.confirm(q)
-	case isAny(err, kerr.MessageTooLarge, kerr.RecordListTooLarge):
-		c.discardBatch(q)
-		c.tooLarge(q, b, c.sizeLimit(ctx, q.id.topic), err)
-	case isAny(err, kerr.InvalidRecord):
-		c.discardBatch(q)
-		c.findCulprits(q, b, sinks.Invalid)
-	case isAny(err, kerr.CorruptMessage, kerr.PolicyViolation):
-		c.discardBatch(q)
-		c.findCulprits(q, b, sinks.Refused)
-	case isAny(err, kerr.TopicAuthorizationFailed, kerr.ClusterAuthorizationFailed):
-		c.failAll(q, sinks.Refused, noRoute{q.describe(err)})
-	case isAny(err, kerr.InvalidTopicException):
-		c.failAll(q, sinks.Invalid, q.describe(err))
-	case isAny(err, kerr.OutOfOrderSequenceNumber):
-		c.sink.log.Error("Kafka may have lost messages that it confirmed; check for an unclean leader election",
-			"topic", q.id.topic, "partition", q.id.partition, "error", err)
-		c.producer.spent = true
-		return false
-	case isAny(err, kerr.UnknownProducerID, kerr.InvalidProducerEpoch, kerr.InvalidProducerIDMapping,
-		kerr.ProducerFenced, kerr.DuplicateSequenceNumber):
-		c.producer.id, c.producer.spent = noProducerID, true
-		return false
-	default:
-		b.unsure = true
-		return false
-	}
-	return true
-}
-
-func (c *call) confirm(q *queue) {
-	count := q.batch.count
-	for _, i := range q.pending[:count] {
-		c.results[i].Outcome = sinks.Confirmed
-	}
-	c.producer.advance(q.id, q.batch)
-	q.batch, q.pending = nil, q.pending[count:]
-	q.maxCount = min(2*q.maxCount, len(c.messages))
-	if q.probing {
-		q.probing = false
-		c.sink.stalls.delete(q.id)
-	}
-}
-
-// tooLarge fails a lone message, and otherwise makes the topic's batches smaller.
-func (c *call) tooLarge(q *queue, b *batch, limit int, err error) {
-	switch {
-	case b.count == 1:
-		err = fmt.Errorf("the record takes %d bytes as sent: %w", len(b.wire), err)
-		if limit > 0 {
-			err = fmt.Errorf("max.message.bytes is %d and %w", limit, err)
-		}
-		c.results[q.pending[0]] = sinks.Result{Outcome: sinks.Invalid, Err: q.describe(err)}
-		c.dropFailedKeys(q)
-	case limit > 0 && limit < b.rawBytes:
-		q.topic.batchBytes.Store(int64(limit))
-	default:
-		q.topic.batchBytes.Store(int64(b.rawBytes / 2))
-	}
-}
-
-// findCulprits fails the records that the broker named. If it named none, the
-// batch is halved until one stands alone.
-func (c *call) findCulprits(q *queue, b *batch, outcome sinks.Outcome) {
-	named := false
-	if code, ok := errors.AsType[*kerr.Error](q.reply.err); ok {
-		for _, culprit := range q.reply.culprits {
-			if place := int(culprit.RelativeOffset); place >= 0 && place < b.count {
-				c.results[q.pending[place]] = sinks.Result{Outcome: outcome, Err: q.describe(explain(code, culprit.ErrorMessage))}
-				named = true
-			}
-		}
-	}
-	switch {
-	case named:
-	case b.count == 1:
-		c.results[q.pending[0]] = sinks.Result{Outcome: outcome, Err: q.describe(q.reply.err)}
-	default:
-		q.maxCount = b.count / 2
-	}
-	c.dropFailedKeys(q)
-}
-
 // retryOrPushBack readies the failing queues for another round. One that has failed
 // for c.patience is pushed back, unless the whole cluster turns out to be down.
+// A batch in doubt gets all the time there is, since giving it up duplicates it:
+// when a broker dies, the others write what they cannot yet confirm.
 func (c *call) retryOrPushBack(ctx context.Context, failing []*queue) error {
 	if err := ctx.Err(); err != nil {
 		return err
+	}
+	for _, q := range failing {
+		if !q.reply.silent && isLoginFault(q.reply.err) {
+			return q.describe(q.reply.err)
+		}
 	}
 	if rerouted, err := c.refresh(ctx, failing); rerouted || err != nil {
 		return err
@@ -232,7 +146,8 @@ func (c *call) retryOrPushBack(ctx context.Context, failing []*queue) error {
 		// A partition that was pushed back lately gets just two tries: the first may
 		// have gone to a former leader, or over a dead connection.
 		probeFailed := q.probing && q.failures > 1
-		if !probeFailed && time.Since(q.failingSince) < c.patience {
+		mayWait := time.Since(q.failingSince) < c.patience || q.inDoubt() && time.Now().Before(c.waitUntil)
+		if mayWait && !probeFailed {
 			continue
 		}
 		if q.reply.silent {
@@ -247,18 +162,6 @@ func (c *call) retryOrPushBack(ctx context.Context, failing []*queue) error {
 	return nil
 }
 
-// sizeLimit returns the topic's max.message.bytes, or 0 if the cluster does not
-// tell: that takes a permission which a producer need not have.
-func (c *call) sizeLimit(ctx context.Context, name string) int {
-	const setting = "max.message.bytes"
-	if _, asked := c.sizeLimits[name]; !asked {
-		ctx, cancel := context.WithTimeout(ctx, patience)
-		defer cancel()
-		c.sizeLimits[name], _ = strconv.Atoi(fetchSettings(ctx, c.producer.client, []string{name}, setting)[name][setting])
-	}
-	return c.sizeLimits[name]
-}
-
 func (c *call) failAll(q *queue, outcome sinks.Outcome, err error) {
 	c.discardBatch(q)
 	for _, i := range q.pending {
@@ -267,11 +170,19 @@ func (c *call) failAll(q *queue, outcome sinks.Outcome, err error) {
 	q.pending = nil
 }
 
+var errOnlyTry = errors.New("not sent again, because an earlier try may have arrived")
+
 // discardBatch is the only way to let go of an unconfirmed batch. If that may have
-// been written, its sequence numbers must not be used for other records.
+// been written, its sequence numbers must not be used for other records, and
+// its at-most-once messages are marked so that they get no other numbers.
 func (c *call) discardBatch(q *queue) {
-	if q.batch != nil && q.batch.unsure {
+	if q.inDoubt() {
 		c.producer.spent = true
+		for _, i := range q.pending[:q.batch.count] {
+			if c.messages[i].AtMostOnce {
+				c.results[i].Err = errOnlyTry
+			}
+		}
 	}
 	q.batch = nil
 }
@@ -282,10 +193,9 @@ func (c *call) discardBatches() {
 	}
 }
 
+func (q *queue) inDoubt() bool { return q.batch != nil && q.batch.unsure }
+func (q *queue) leader() int32 { return q.topic.leaders[q.id.partition] }
+
 func (q *queue) describe(err error) error {
 	return fmt.Errorf("topic %q, partition %d: %w", q.id.topic, q.id.partition, err)
-}
-
-func isAny(err error, targets ...error) bool {
-	return slices.ContainsFunc(targets, func(target error) bool { return errors.Is(err, target) })
 }

@@ -58,7 +58,7 @@ func newTopic(name string, meta kmsg.MetadataResponseTopic) *topic {
 			t.leaders[p.Partition] = p.Leader
 		}
 	}
-	err := kerr.ErrorForCode(meta.ErrorCode)
+	err := errorFor(meta.ErrorCode)
 	if err == nil && len(t.leaders) > 0 {
 		return t
 	}
@@ -66,7 +66,7 @@ func newTopic(name string, meta kmsg.MetadataResponseTopic) *topic {
 	switch {
 	case errors.Is(err, kerr.InvalidTopicException):
 		t.problem.Outcome = sinks.Invalid
-	case errors.Is(err, kerr.UnknownTopicOrPartition), errors.Is(err, kerr.TopicAuthorizationFailed):
+	case errors.Is(err, kerr.UnknownTopicOrPartition), err != nil && !isDestinationFault(err):
 		t.problem = sinks.Result{Outcome: sinks.Refused, Err: noRoute{t.problem.Err}}
 	}
 	return t

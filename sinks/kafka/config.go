@@ -1,7 +1,6 @@
 package kafka
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -28,12 +27,17 @@ type Config struct {
 	// Brokers are the host:port addresses from which to learn the cluster.
 	Brokers []string
 
-	// Compression is none, gzip, snappy, lz4 or zstd. Empty means snappy.
+	// Compression is none, gzip, snappy, lz4 or zstd. Empty means none, except
+	// that a record which is too large otherwise goes with snappy.
 	Compression string
 
 	// MaxMessageBytes limits a record with its key, headers and framing,
 	// before compression. Zero means 1,048,588, a broker's default.
 	MaxMessageBytes int
+
+	// MaxRequestBytes limits a request, which holds the batches of all
+	// partitions on one broker. Zero means 100 MiB, a broker's default.
+	MaxRequestBytes int
 
 	// CreateTopics asks the broker to create missing topics.
 	CreateTopics bool
@@ -51,18 +55,23 @@ type Config struct {
 	Logger *slog.Logger
 }
 
-func (c Config) compressor() (kgo.Compressor, error) {
+func (c Config) compressors() (usual, lastResort kgo.Compressor, err error) {
+	if c.Compression == "" {
+		lastResort, err = kgo.DefaultCompressor(kgo.SnappyCompression())
+		return nil, lastResort, err
+	}
 	codec, ok := map[string]kgo.CompressionCodec{
 		"none":   kgo.NoCompression(),
 		"gzip":   kgo.GzipCompression(),
 		"snappy": kgo.SnappyCompression(),
 		"lz4":    kgo.Lz4Compression(),
 		"zstd":   kgo.ZstdCompression(),
-	}[cmp.Or(strings.ToLower(c.Compression), "snappy")]
+	}[strings.ToLower(c.Compression)]
 	if !ok {
-		return nil, fmt.Errorf("compression %q is not one of none, gzip, snappy, lz4, zstd", c.Compression)
+		return nil, nil, fmt.Errorf("compression %q is not one of none, gzip, snappy, lz4, zstd", c.Compression)
 	}
-	return kgo.DefaultCompressor(codec)
+	usual, err = kgo.DefaultCompressor(codec)
+	return usual, nil, err
 }
 
 func (c Config) clientOptions() ([]kgo.Opt, error) {
@@ -75,8 +84,8 @@ func (c Config) clientOptions() ([]kgo.Opt, error) {
 			return nil, fmt.Errorf("broker address %d is not of the form host:port", i+1)
 		}
 	}
-	if c.MaxMessageBytes < 0 {
-		return nil, errors.New("the message size limit must not be negative")
+	if c.MaxMessageBytes < 0 || c.MaxRequestBytes < 0 {
+		return nil, errors.New("a size limit must not be negative")
 	}
 	opts := []kgo.Opt{
 		kgo.SeedBrokers(c.Brokers...),

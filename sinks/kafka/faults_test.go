@@ -107,7 +107,7 @@ func TestStalledPartitionIsPushedBack(t *testing.T) {
 			t.Parallel()
 			cluster, sink := fakeCluster(t, nil)
 			fault := cluster.Fault(kfake.Fault{Keys: produce, Topic: "stock", Err: code, Count: -1})
-			results := publish(t, sink, slices.Concat(messages("stock", 5, 1), messages("orders", 50, 10)))
+			results := publishWithin(t, 8*time.Second, sink, slices.Concat(messages("stock", 5, 1), messages("orders", 50, 10)))
 			requireAll(t, sinks.PushedBack, code.Message, results[:5])
 			requireAll(t, sinks.Confirmed, "", results[5:])
 
@@ -150,7 +150,7 @@ func TestOneSilentBrokerPushesBackOnlyItsPartitions(t *testing.T) {
 		return nil, nil, cluster.CurrentNode() == 0 // takes the request and never answers
 	})
 	require.NoError(t, sink.Ready(t.Context()))
-	results := publish(t, sink, slices.Concat(messages("stock", 5, 1), messages("orders", 50, 10)))
+	results := publishWithin(t, 8*time.Second, sink, slices.Concat(messages("stock", 5, 1), messages("orders", 50, 10)))
 	requireAll(t, sinks.PushedBack, "no answer from broker 0", results[:5])
 	requireAll(t, sinks.Confirmed, "", results[5:])
 }

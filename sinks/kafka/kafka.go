@@ -32,26 +32,32 @@ const (
 	// patience is how long a partition may fail before it is pushed back, unless
 	// the call has little time.
 	patience = 3 * time.Second
+	// longestWait is the most that a call waits for a batch in doubt or a throttle.
+	// It outlasts the 30 s for which a silent replica stays in sync by default.
+	longestWait = 35 * time.Second
 )
 
 var errClosed = errors.New("the Kafka sink is closed")
 
 // Sink publishes to one Kafka cluster.
 type Sink struct {
-	options      []kgo.Opt
-	seeds        seeds
-	compressor   kgo.Compressor // nil for none
-	maxBytes     int
-	createTopics bool
-	log          *slog.Logger
+	options         []kgo.Opt
+	seeds           seeds
+	compressor      kgo.Compressor // nil for none
+	lastResort      kgo.Compressor // for a record that is too large otherwise; nil for none
+	maxBytes        int
+	maxRequestBytes int
+	createTopics    bool
+	log             *slog.Logger
 
 	closed context.Context
 	close  context.CancelFunc
 
-	turns  chan struct{} // one for each call under way
-	idle   pool.Pool[*producer]
-	topics expiring[string, *topic]
-	stalls expiring[partitionID, error]
+	turns     chan struct{} // one for each call under way
+	idle      pool.Pool[*producer]
+	topics    expiring[string, *topic]
+	stalls    expiring[partitionID, error]
+	throttles throttles
 
 	answered atomic.Pointer[time.Time] // when the cluster last answered; nil once it is lost
 	watchMu  sync.Mutex
@@ -63,19 +69,22 @@ var _ sinks.Pipeliner = (*Sink)(nil)
 // New checks the settings and returns a sink that has not yet connected.
 func New(cfg Config) (*Sink, error) {
 	options, optionsErr := cfg.clientOptions()
-	compressor, compressorErr := cfg.compressor()
+	compressor, lastResort, compressorErr := cfg.compressors()
 	if err := errors.Join(optionsErr, compressorErr); err != nil {
 		return nil, fmt.Errorf("kafka: %w", err)
 	}
 	s := &Sink{
-		options:      options,
-		seeds:        seeds{listed: slices.Clone(cfg.Brokers)},
-		compressor:   compressor,
-		maxBytes:     min(cmp.Or(cfg.MaxMessageBytes, defaultMaxBytes), maxRequestBytes-defaultMaxBytes),
-		createTopics: cfg.CreateTopics,
-		log:          cmp.Or(cfg.Logger, slog.Default()),
-		turns:        make(chan struct{}, concurrentCalls),
+		seeds:           seeds{listed: slices.Clone(cfg.Brokers)},
+		compressor:      compressor,
+		lastResort:      lastResort,
+		maxBytes:        min(cmp.Or(cfg.MaxMessageBytes, defaultMaxBytes), maxRequestBytes-defaultMaxBytes),
+		maxRequestBytes: min(cmp.Or(cfg.MaxRequestBytes, maxRequestBytes), maxRequestBytes),
+		createTopics:    cfg.CreateTopics,
+		log:             cmp.Or(cfg.Logger, slog.Default()),
+		turns:           make(chan struct{}, concurrentCalls),
 	}
+	s.throttles = throttles{log: s.log, until: map[int32]time.Time{}}
+	s.options = append(options, kgo.WithHooks(&s.throttles))
 	first, err := s.newProducer(context.Background()) // the client checks the options
 	if err != nil {
 		return nil, fmt.Errorf("kafka: %w", err)
@@ -125,14 +134,27 @@ func (s *Sink) publish(ctx context.Context, batch []sinks.Message, results []sin
 		}
 	}()
 	s.seeds.update(p.client)
-	c := call{sink: s, producer: p, messages: batch, results: results, patience: patience, sizeLimits: map[string]int{}}
-	if deadline, ok := ctx.Deadline(); ok {
-		c.patience = min(patience, time.Until(deadline)/4)
+	c := call{
+		sink: s, producer: p, messages: batch, results: results,
+		patience: patienceWithin(ctx), sizeLimits: map[string]int{}, outsize: map[int]bool{},
 	}
+	waiting := longestWait
+	if deadline, ok := ctx.Deadline(); ok {
+		// Leave time to find out whether the whole cluster is down.
+		waiting = min(waiting, time.Until(deadline)-patience)
+	}
+	c.waitUntil = time.Now().Add(max(waiting, c.patience))
 	if err = c.run(ctx); err != nil && !errors.Is(ctx.Err(), context.Canceled) {
 		s.markLost()
 	}
 	return err
+}
+
+func patienceWithin(ctx context.Context) time.Duration {
+	if deadline, ok := ctx.Deadline(); ok {
+		return min(patience, time.Until(deadline)/4)
+	}
+	return patience
 }
 
 // Close drops the connections. Calls in progress end with Unknown results.

@@ -3,7 +3,6 @@ package kafka
 import (
 	"bytes"
 	"context"
-	"errors"
 	"fmt"
 	"math"
 	"slices"
@@ -21,8 +20,6 @@ import (
 const (
 	noProducerID = -1
 	retryPause   = 200 * time.Millisecond
-	// slowLink is the least speed, in bytes a second, that a request's deadline allows for.
-	slowLink = 1 << 20
 )
 
 // producer is one idempotent producer with its own connections. It serves one
@@ -88,7 +85,7 @@ func (p *producer) fetchID(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		err = kerr.ErrorForCode(resp.ErrorCode)
+		err = errorFor(resp.ErrorCode)
 		if err == nil {
 			p.id, p.epoch = resp.ProducerID, resp.ProducerEpoch
 			return nil
@@ -113,12 +110,11 @@ type batch struct {
 // spareBatches are confirmed batches, kept for their buffers.
 var spareBatches = sync.Pool{New: func() any { return new(batch) }}
 
-// encode takes as many messages from the front of the queue as its limits
-// allow, and at least one.
-func (p *producer) encode(q *queue, messages []sinks.Message, compressor kgo.Compressor) *batch {
+// encode takes as many messages from the front of the queue as fit in
+// maxBytes, and at least one.
+func (p *producer) encode(q *queue, messages []sinks.Message, maxBytes int, compressor kgo.Compressor) *batch {
 	b := spareBatches.Get().(*batch)
 	*b = batch{wire: b.wire[:0], rawBytes: batchHeaderBytes}
-	maxBytes := int(q.topic.batchBytes.Load())
 	for _, i := range q.pending[:min(len(q.pending), q.maxCount)] {
 		size := recordBytes(&messages[i], b.count)
 		if b.count > 0 && b.rawBytes+size > maxBytes {
@@ -153,66 +149,4 @@ func (p *producer) advance(id partitionID, b *batch) {
 	if !b.unsure && b.rawBytes <= defaultMaxBytes {
 		spareBatches.Put(b)
 	}
-}
-
-// reply is a broker's answer for one batch.
-type reply struct {
-	err      error
-	silent   bool // the broker did not answer at all
-	culprits []kmsg.ProduceResponseTopicPartitionErrorRecord
-}
-
-var errNoReply = errors.New("the broker's answer left out the partition")
-
-// send puts the batches of queues that share a leader in one request, and
-// leaves each queue its reply.
-func (p *producer) send(ctx context.Context, leader int32, queues []*queue, patience time.Duration) {
-	req := kmsg.NewPtrProduceRequest()
-	req.Acks = -1
-	req.TimeoutMillis = int32(patience.Milliseconds())
-	size := 0
-	for _, q := range queues {
-		at := slices.IndexFunc(req.Topics, func(t kmsg.ProduceRequestTopic) bool { return t.Topic == q.id.topic })
-		if at < 0 {
-			at = len(req.Topics)
-			req.Topics = append(req.Topics, kmsg.ProduceRequestTopic{Topic: q.id.topic, TopicID: q.id.topicID})
-		}
-		req.Topics[at].Partitions = append(req.Topics[at].Partitions,
-			kmsg.ProduceRequestTopicPartition{Partition: q.id.partition, Records: q.batch.wire})
-		size += len(q.batch.wire)
-	}
-
-	ctx, cancel := context.WithTimeout(ctx, patience*5/3+time.Duration(size/slowLink)*time.Second)
-	defer cancel()
-	resp, err := req.RequestWith(ctx, p.client.Broker(int(leader)))
-	for _, q := range queues {
-		if err != nil {
-			q.reply = reply{err: fmt.Errorf("no answer from broker %d: %w", leader, err), silent: true}
-		} else {
-			q.reply = replyFor(q.id, resp)
-		}
-	}
-}
-
-func replyFor(id partitionID, resp *kmsg.ProduceResponse) reply {
-	for _, t := range resp.Topics {
-		// An answer names its topic or, from version 13, gives its id.
-		if t.Topic != id.topic && (t.Topic != "" || t.TopicID != id.topicID) {
-			continue
-		}
-		for i := range t.Partitions {
-			if p := &t.Partitions[i]; p.Partition == id.partition {
-				return reply{err: explain(kerr.ErrorForCode(p.ErrorCode), p.ErrorMessage), culprits: p.ErrorRecords}
-			}
-		}
-	}
-	return reply{err: errNoReply}
-}
-
-// explain adds the broker's own words, if it gave any, to an error code.
-func explain(err error, words *string) error {
-	if err == nil || words == nil || *words == "" {
-		return err
-	}
-	return fmt.Errorf("%w (%s)", err, *words)
 }

@@ -27,6 +27,8 @@ type queue struct {
 	failures     int       // tries in a row without a verdict
 	failingSince time.Time // when the first of them began
 	probing      bool      // it was pushed back lately, so it is pushed back again sooner
+
+	refusedBefore bool // with a code that the sink does not know
 }
 
 // lookUpTopics learns every topic of the call, from the cache where it can.
