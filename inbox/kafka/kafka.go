@@ -15,7 +15,10 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/inbox"
 	"github.com/outboxrelay/outbox-relay/inbox/internal/lanes"
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
+
+const rejoinPause = time.Second
 
 // Config says what to consume. Brokers, Topics and Group are required; any other
 // field left at zero takes the default in its comment.
@@ -46,21 +49,39 @@ func Consume(ctx context.Context, config Config, p inbox.Processor) error {
 	if err := config.validate(); err != nil {
 		return fmt.Errorf("inbox/kafka: %w", err)
 	}
-	log := cmp.Or(config.Logger, slog.Default()).With("group", config.Group)
+	log := &throttledLog{Logger: cmp.Or(config.Logger, slog.Default()).With("group", config.Group)}
 	return lanes.Run(ctx, p, config.Workers, func(ctx context.Context, pool *lanes.Pool) error {
-		m := &member{pool: pool, log: &throttledLog{Logger: log}, partitions: map[partitionID]*partition{}}
-		// The client outlives ctx, for the last commit.
-		life, end := context.WithCancel(context.WithoutCancel(ctx))
-		defer end()
-		client, err := kgo.NewClient(config.clientOptions(life, m)...)
-		if err != nil {
-			return fmt.Errorf("inbox/kafka: %w", err)
+		for {
+			if err := config.join(ctx, pool, log); err != nil {
+				return fmt.Errorf("inbox/kafka: %w", err)
+			}
+			if wait.For(ctx, rejoinPause) != nil {
+				return nil
+			}
 		}
-		m.run(ctx, client)
-		end()
-		client.Close()
-		return nil
 	})
+}
+
+// join consumes until ctx ends or a topic is deleted. A client never reads a
+// topic that was created again, so that takes another.
+func (c Config) join(ctx context.Context, pool *lanes.Pool, log *throttledLog) error {
+	// The client outlives ctx, for the last commit.
+	life, end := context.WithCancel(context.WithoutCancel(ctx))
+	defer end()
+	ctx, leave := context.WithCancel(ctx)
+	defer leave()
+	m := &member{
+		pool: pool, log: log, group: c.Group, leave: leave,
+		partitions: map[partitionID]*partition{}, stopped: map[partitionID]*kgo.ErrDecompressTooLarge{},
+	}
+	client, err := kgo.NewClient(c.clientOptions(life, m)...)
+	if err != nil {
+		return err
+	}
+	m.run(ctx, client)
+	end()
+	client.Close()
+	return nil
 }
 
 func trimmed(names []string) []string {
@@ -103,7 +124,8 @@ func (c Config) clientOptions(life context.Context, m *member) []kgo.Opt {
 		kgo.ConsumerGroup(c.Group),
 		kgo.ConsumeTopics(c.Topics...),
 		kgo.FetchIsolationLevel(kgo.ReadCommitted()),
-		kgo.KeepControlRecords(), // to commit past them, so that the lag reaches zero
+		kgo.KeepControlRecords(),       // to commit past them, so that the lag reaches zero
+		kgo.KeepRetryableFetchErrors(), // or a missing topic or a broken disk would go unreported
 		kgo.DisableAutoCommit(),
 		kgo.BlockRebalanceOnPoll(),
 		kgo.OnPartitionsAssigned(m.assigned),

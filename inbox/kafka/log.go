@@ -14,12 +14,20 @@ const warningInterval = 30 * time.Second
 // too, since nothing else tells of a broker that cannot be reached.
 type throttledLog struct {
 	*slog.Logger
-	lastWarned sync.Map // by the text, which comes from a fixed set
+	lastLogged sync.Map // by the subject: a fixed text, a topic or a partition
+}
+
+// isDue reports whether the subject may be logged now.
+func (l *throttledLog) isDue(subject any) bool {
+	if last, ok := l.lastLogged.Load(subject); ok && time.Since(last.(time.Time)) < warningInterval {
+		return false
+	}
+	l.lastLogged.Store(subject, time.Now())
+	return true
 }
 
 func (l *throttledLog) warn(text string, args ...any) {
-	if last, ok := l.lastWarned.Load(text); !ok || time.Since(last.(time.Time)) >= warningInterval {
-		l.lastWarned.Store(text, time.Now())
+	if l.isDue(text) {
 		l.Warn(text, args...)
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -23,15 +24,21 @@ const (
 // member is this process's part in the consumer group. It never stops polling:
 // a slow handler or a database outage only pauses partitions.
 type member struct {
-	pool *lanes.Pool
-	log  *throttledLog
+	pool  *lanes.Pool
+	log   *throttledLog
+	group string
+	leave context.CancelFunc // ends run
+	// topicGone stops commits, since a broker before 4.2 would apply an old
+	// topic's offsets to a new one of that name.
+	topicGone atomic.Bool
 
 	// committing is held from choosing offsets until they are committed, so
 	// that no commit follows a partition to its next owner.
 	committing sync.Mutex
 
 	mu         sync.Mutex
-	partitions map[partitionID]*partition // those assigned that have had records
+	partitions map[partitionID]*partition                 // those assigned that have had records
+	stopped    map[partitionID]*kgo.ErrDecompressTooLarge // those that the client fetches no more
 }
 
 func (m *member) run(ctx context.Context, client *kgo.Client) {
@@ -64,12 +71,13 @@ func (m *member) poll(ctx context.Context, client *kgo.Client) {
 	defer client.AllowRebalance()
 	fetches.EachPartition(func(f kgo.FetchTopicPartition) {
 		if f.Err != nil && !errors.Is(f.Err, limited.Err()) {
-			m.log.warn("cannot consume from Kafka; trying again", "topic", f.Topic, "partition", f.Partition, "error", f.Err)
+			m.fetchFailed(f)
 		}
 		if len(f.Records) > 0 {
 			m.partition(ctx, f).add(f.Records)
 		}
 	})
+	m.reportStopped()
 	m.throttle(client)
 }
 
@@ -126,7 +134,7 @@ func (m *member) commit(ctx context.Context, client *kgo.Client, partitions func
 			records, counts[p] = append(records, last), n
 		}
 	}
-	if len(records) == 0 {
+	if len(records) == 0 || m.topicGone.Load() {
 		return
 	}
 	// Not cancelled with ctx: an abandoned commit could land after a later one.
@@ -134,6 +142,9 @@ func (m *member) commit(ctx context.Context, client *kgo.Client, partitions func
 	defer cancel()
 	if err := client.CommitRecords(ctx, records...); err != nil {
 		m.log.warn("cannot commit offsets to Kafka", "error", err)
+		if isTopicGone(err) { // a paused partition has no fetch to tell
+			m.rejoin(err)
+		}
 		return
 	}
 	for p, n := range counts {
@@ -168,6 +179,9 @@ func (m *member) release(numbers map[string][]int32) []*partition {
 	for _, p := range gone {
 		delete(m.partitions, p.id)
 	}
+	maps.DeleteFunc(m.stopped, func(id partitionID, _ *kgo.ErrDecompressTooLarge) bool {
+		return slices.Contains(numbers[id.topic], id.number)
+	})
 	return gone
 }
 

@@ -106,7 +106,11 @@ func (c *call) route() {
 			byTopic[t] = queues
 		}
 		if queues[partition] == nil {
-			queues[partition] = &queue{id: partitionID{t.name, t.id, partition}, topic: t, maxCount: len(c.messages)}
+			evenShare := len(c.messages) / len(c.topics) / len(t.leaders)
+			queues[partition] = &queue{
+				id: partitionID{t.name, t.id, partition}, topic: t,
+				pending: make([]int, 0, evenShare*5/4+1), maxCount: len(c.messages),
+			}
 			c.queues = append(c.queues, queues[partition])
 		}
 		queues[partition].pending = append(queues[partition].pending, i)

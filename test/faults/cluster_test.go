@@ -72,7 +72,7 @@ func TestAKafkaClusterLosesANode(t *testing.T) {
 		rig.Await(t, "a stream", func() bool { r.KeepBacklog(); return r.Count(`status = 'sent'`) > 2000 })
 		r.Commit(rig.Spread(10_000, "backlog", 150)...)
 		require.NoError(t, nodes[killed].Kill())
-		t.Log(flow(r))
+		assert.Zero(t, flow(r).Duplicates)
 		assert.Zero(t, r.Count(`attempts > 0`))
 	})
 }
