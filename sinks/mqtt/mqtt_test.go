@@ -37,7 +37,7 @@ func TestConformance(t *testing.T) {
 		t.Run(fmt.Sprint("QoS ", qos), func(t *testing.T) {
 			t.Parallel()
 			sinktest.Run(t, sinktest.Harness{
-				SingleLineHeaders: true, Refuses: true, Networked: true,
+				SingleLineHeaders: true, Refuses: true, NoRoute: true, Networked: true,
 				New: func(t *testing.T) sinktest.Fixture {
 					sub, link := mqtttest.Subscribe(t, server.Addr()), testenv.NewProxy(t, server.Addr())
 					return sinktest.Fixture{

@@ -5,11 +5,13 @@ import (
 	"fmt"
 
 	"github.com/outboxrelay/outbox-relay/sinks"
+	"github.com/outboxrelay/outbox-relay/sinks/internal/refusal"
 )
 
 const (
 	success       = 0x00
 	noSubscribers = 0x10
+	notAuthorized = 0x87
 )
 
 // reasons holds MQTT's reason codes, and what each means for the one message
@@ -26,7 +28,7 @@ var reasons = map[byte]struct {
 	0x84:          {"unsupported protocol version", sinks.Unknown},
 	0x85:          {"client identifier not valid", sinks.Unknown},
 	0x86:          {"bad user name or password", sinks.Unknown},
-	0x87:          {"not authorized", sinks.Refused},
+	notAuthorized: {"not authorized", sinks.Refused},
 	0x88:          {"server unavailable", sinks.Unknown},
 	0x89:          {"server busy", sinks.Unknown},
 	0x8B:          {"server shutting down", sinks.Unknown},
@@ -46,5 +48,9 @@ func failure(code byte, words string) sinks.Result {
 	if words != "" {
 		words = fmt.Sprintf(": %.200q", words)
 	}
-	return sinks.Result{Outcome: reasons[code].outcome, Err: fmt.Errorf("the MQTT broker answered %s%s", reason(code), words)}
+	err := fmt.Errorf("the MQTT broker answered %s%s", reason(code), words)
+	if code == noSubscribers || code == notAuthorized {
+		return refusal.OfRoute(err)
+	}
+	return sinks.Result{Outcome: reasons[code].outcome, Err: err}
 }

@@ -11,6 +11,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/outboxrelay/outbox-relay/sinks"
+	"github.com/outboxrelay/outbox-relay/sinks/internal/refusal"
 )
 
 // The broker's wording only saves rounds, by extending one answer to similar
@@ -60,10 +61,10 @@ func (d *delivery) blame(ctx context.Context, culprit flight, e *amqp.Error) err
 		}
 	case aboutExchange.MatchString(e.Reason):
 		h.setExchange(r.exchange, false)
-		d.decide(sinks.Refused, reason, func(f flight) bool { return f.route.exchange == r.exchange })
+		d.decide(refusal.OfRoute(reason), func(f flight) bool { return f.route.exchange == r.exchange })
 	case aboutTopic.MatchString(e.Reason):
 		h.suspect(r, 0)
-		d.decide(sinks.Refused, reason, func(f flight) bool { return f.route == r })
+		d.decide(refusal.OfRoute(reason), func(f flight) bool { return f.route == r })
 	default:
 		h.suspect(r, 0)
 		*culprit.result = sinks.Result{Outcome: sinks.Refused, Err: reason}

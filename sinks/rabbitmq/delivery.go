@@ -64,7 +64,7 @@ func (d *delivery) run(ctx context.Context) []sinks.Result {
 		err := d.step(ctx)
 		d.todo = slices.DeleteFunc(d.todo, flight.decided)
 		if err != nil {
-			d.decide(sinks.Unknown, err, everything)
+			d.decide(sinks.Result{Outcome: sinks.Unknown, Err: err}, everything)
 			break
 		}
 	}
@@ -76,10 +76,10 @@ func (f flight) decided() bool { return f.result.Outcome != sinks.Unknown }
 func everything(flight) bool { return true }
 
 // decide gives one result to all undecided messages that match.
-func (d *delivery) decide(outcome sinks.Outcome, err error, matches func(flight) bool) {
+func (d *delivery) decide(result sinks.Result, matches func(flight) bool) {
 	for _, f := range d.todo {
 		if !f.decided() && matches(f) {
-			*f.result = sinks.Result{Outcome: outcome, Err: err}
+			*f.result = result
 		}
 	}
 }
@@ -184,7 +184,7 @@ func (d *delivery) stalled(ctx context.Context, flights []flight, apart bool) er
 		}
 	}
 	if d.stalls++; d.stalls == maxStalls {
-		d.decide(sinks.PushedBack, errStalled, everything)
+		d.decide(sinks.Result{Outcome: sinks.PushedBack, Err: errStalled}, everything)
 	}
 	return nil
 }

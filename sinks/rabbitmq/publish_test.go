@@ -28,7 +28,7 @@ func TestConformance(t *testing.T) {
 	v := newVhost(t)
 	queues := 0
 	sinktest.Run(t, sinktest.Harness{
-		Refuses: true, Networked: true,
+		Refuses: true, NoRoute: true, Networked: true,
 		Invalid: map[string]func(*sinks.Message){
 			"17 MiB body":       func(m *sinks.Message) { m.Body = make([]byte, 17<<20) },
 			"200 KiB header":    header("big", strings.Repeat("x", 200<<10)),
@@ -115,6 +115,27 @@ func TestReturnedMessagesAreNeverConfirmed(t *testing.T) {
 	require.Equal(t, idsOf(returned), v.drainIDs("later"))
 }
 
+func TestAReturnFromAHeadersExchangeIsNotTheRoutes(t *testing.T) {
+	t.Parallel()
+	v := newVhost(t)
+	v.queue("q", nil)
+	require.NoError(t, v.ExchangeDeclare("regions", "headers", true, false, false, false, nil))
+	require.NoError(t, v.QueueBind("q", "", "regions", false, amqp.Table{"region": "eu"}))
+	batch := messages(4, "q")
+	for i := range batch {
+		batch[i].Exchange = "regions"
+	}
+	header("region", "eu")(&batch[0])
+	header("region", "eu")(&batch[1])
+	batch[3].Exchange = "amq.headers"
+
+	results := publish(newSink(t, rabbitmq.Config{}, v.url), batch)
+	requireAll(t, sinks.Confirmed, "", results[:2])
+	requireAll(t, sinks.Refused, "NO_ROUTE", results[2:])
+	require.NotErrorIs(t, results[2].Err, sinks.ErrNoRoute)
+	require.NotErrorIs(t, results[3].Err, sinks.ErrNoRoute)
+}
+
 func TestAllowUnrouted(t *testing.T) {
 	t.Parallel()
 	sink := newSink(t, rabbitmq.Config{AllowUnrouted: []string{"audit.#", " *.debug ", "#.a.#.z"}}, newVhost(t).url)
@@ -177,6 +198,7 @@ func TestChannelErrorsAreChargedToTheirMessages(t *testing.T) {
 			results := publish(sink, slices.Concat(before, bad, after))
 			requireAll(t, sinks.Confirmed, "", slices.Concat(results[:50], results[50+c.count:]))
 			requireAll(t, sinks.Refused, c.reason, results[50:50+c.count])
+			require.ErrorIs(t, results[50].Err, sinks.ErrNoRoute)
 			requireAll(t, sinks.Refused, c.reason, publish(sink, bad))
 
 			copies := map[string]int{}

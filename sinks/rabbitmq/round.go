@@ -9,6 +9,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/outboxrelay/outbox-relay/sinks"
+	"github.com/outboxrelay/outbox-relay/sinks/internal/refusal"
 )
 
 const (
@@ -148,10 +149,27 @@ func readReturns(flights []flight) {
 			returned[r.MessageId] = r.ReplyText
 		}
 	}
+	if returned == nil {
+		return
+	}
+	routed := map[route]bool{}
 	for _, f := range flights {
-		if reason, ok := returned[f.message.ID]; ok {
-			*f.result = sinks.Result{Outcome: sinks.Refused, Err: fmt.Errorf(
-				"%s: no queue takes routing key %q from exchange %q", reason, f.route.topic, f.route.exchange)}
+		if _, back := returned[f.message.ID]; !back && f.result.Outcome == sinks.Confirmed {
+			routed[f.route] = true
+		}
+	}
+	for _, f := range flights {
+		reason, back := returned[f.message.ID]
+		if !back {
+			continue
+		}
+		err := fmt.Errorf("%s: no queue takes routing key %q from exchange %q", reason, f.route.topic, f.route.exchange)
+		// An exchange that routes by headers may take the route's next message. AMQP does not
+		// tell an exchange's type, so it is known only by its name or by having done so.
+		if routed[f.route] || f.route.exchange == "amq.headers" || f.route.exchange == "amq.match" {
+			*f.result = sinks.Result{Outcome: sinks.Refused, Err: err}
+		} else {
+			*f.result = refusal.OfRoute(err)
 		}
 	}
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/sinks"
 	"github.com/outboxrelay/outbox-relay/sinks/internal/ids"
+	"github.com/outboxrelay/outbox-relay/sinks/internal/refusal"
 )
 
 const (
@@ -83,7 +84,7 @@ func (s *Sink) resultOf(entity string, m *sinks.Message, err error) sinks.Result
 	case s.cfg.Entity != "":
 		// The only entity's trouble is an outage, and no message's fault.
 	case missing(err), errors.Is(err, errEntityName), c == "com.microsoft:entity-disabled":
-		result.Outcome = sinks.Refused
+		return refusal.OfRoute(result.Err)
 	case denied(err):
 		// A wrong key looks the same as no permission, and must cost no attempt.
 		result.Outcome = sinks.PushedBack

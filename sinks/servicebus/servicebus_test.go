@@ -44,7 +44,7 @@ func requireOutcomes(t *testing.T, s *Sink, want string, batch ...sinks.Message)
 
 func TestConformance(t *testing.T) {
 	sinktest.Run(t, sinktest.Harness{
-		Refuses: true, Networked: true,
+		Refuses: true, NoRoute: true, Networked: true,
 		New: func(t *testing.T) sinktest.Fixture {
 			p := servicebustest.NewPeer(t, nil)
 			link := testenv.NewProxy(t, p.Addr)

@@ -135,6 +135,18 @@ func testOneBadMessage(s *session, spoil func(*sinks.Message), want sinks.Outcom
 	require.Zero(s.t, len(s.copies[batch[50].ID]), "the bad message arrived")
 }
 
+func testNoRoute(s *session) {
+	batch := s.messages(3)
+	for i := range batch {
+		batch[i].Topic = s.RefusedTopic
+	}
+	results := s.publish(patience, batch)
+	s.requireAll(sinks.Refused, results)
+	for _, r := range results {
+		require.ErrorIs(s.t, r.Err, sinks.ErrNoRoute)
+	}
+}
+
 func testIndexes(s *session) {
 	require.NoError(s.t, s.ready(patience))
 	batch := s.messages(60)

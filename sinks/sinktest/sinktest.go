@@ -28,6 +28,9 @@ type Harness struct {
 	// Refuses says that New fills in Fixture.RefusedTopic.
 	Refuses bool
 
+	// NoRoute says that the refusal of Fixture.RefusedTopic wraps sinks.ErrNoRoute.
+	NoRoute bool
+
 	// Networked says that New fills in Fixture.Link.
 	Networked bool
 
@@ -88,6 +91,9 @@ func Run(t *testing.T, h Harness) {
 		run("only the refused message is charged", func(s *session) {
 			testOneBadMessage(s, func(m *sinks.Message) { m.Topic = s.RefusedTopic }, sinks.Refused)
 		})
+	}
+	if h.NoRoute {
+		run("a topic's refusal is the route's", testNoRoute)
 	}
 	if h.Refuses || len(h.Invalid) > 0 {
 		run("results keep their indexes", testIndexes)

@@ -18,7 +18,7 @@ func TestConformance(t *testing.T) {
 	for kind, suffix := range kinds {
 		t.Run(kind, func(t *testing.T) {
 			sinktest.Run(t, sinktest.Harness{
-				Slow: true, Tombstones: true, Refuses: true, Networked: true,
+				Slow: true, Tombstones: true, Refuses: true, NoRoute: true, Networked: true,
 				New: func(t *testing.T) sinktest.Fixture {
 					q, link := sqstest.NewQueue(t, suffix), testenv.NewProxy(t, testenv.SharedMoto(t).Addr())
 					return sinktest.Fixture{Sink: open(t, "http://"+link.Addr(), ""), Topic: q.Name, RefusedTopic: "absent", Receive: q.Drain, Link: link}

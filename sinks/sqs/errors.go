@@ -11,6 +11,7 @@ import (
 	"github.com/aws/smithy-go"
 
 	"github.com/outboxrelay/outbox-relay/sinks"
+	"github.com/outboxrelay/outbox-relay/sinks/internal/refusal"
 )
 
 // code returns the code of SQS's answer, in one of its several spellings.
@@ -45,7 +46,7 @@ func (s *Sink) requestFailure(queue string, err error) sinks.Result {
 	switch {
 	case errors.Is(err, errQueueName):
 		// Not Invalid, since it can be sent once the sink is given one queue.
-		result.Outcome = sinks.Refused
+		return refusal.OfRoute(result.Err)
 	case codeIs(err, "RequestThrottled", "Throttling", "OverLimit", "KmsThrottled", "KmsThrottling"):
 		result.Outcome = sinks.PushedBack
 	case codeIs(err, "InvalidMessageContents"):
@@ -55,7 +56,7 @@ func (s *Sink) requestFailure(queue string, err error) sinks.Result {
 	case s.queue != "":
 		// The only queue's trouble is an outage, and no message's fault.
 	case missing(err), denied(err), strings.HasPrefix(code(err), "Kms"):
-		result.Outcome = sinks.Refused
+		return refusal.OfRoute(result.Err)
 	}
 	return result
 }
