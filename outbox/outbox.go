@@ -29,7 +29,7 @@ type Message struct {
 
 	// Type names the kind of event, and ContentType the payload's format.
 	Type, ContentType string
-	// Headers pass unchanged, except "id" and "outbox-*", which are the relay's.
+	// Headers pass unchanged, except "outbox-*", and "id" on brokers where it carries the message's id.
 	// Without a "traceparent", they gain that of the context's OpenTelemetry span.
 	Headers map[string]string
 

@@ -100,9 +100,9 @@ type Message struct {
 	// have arrived, unless the broker itself drops the copy.
 	AtMostOnce bool
 
-	// Headers holds the writer's headers, less any "id" or "outbox-*", and
-	// then the relay's own. The sink adds the id, key, type and content type
-	// in the way that its broker carries them.
+	// Headers holds the writer's headers, less any "outbox-*", and then the
+	// relay's own. The sink adds the id, key, type and content type in the way
+	// that its broker carries them, in place of any header of the same name.
 	Headers []Header
 }
 

@@ -28,7 +28,7 @@ var reconnect = retry.Backoff{Min: 100 * time.Millisecond, Max: 5 * time.Second}
 type Config struct {
 	// URLs are the amqp:// or amqps:// addresses of one cluster, tried in turn.
 	URLs []string
-	// Queue is the name of a queue that you declare. Consume waits for it.
+	// Queue is the name of a queue that you declare, and not of a stream. Consume waits for it.
 	Queue string
 	// Workers is how many messages are processed at once (16).
 	Workers int
@@ -61,7 +61,7 @@ func (c Config) validate() error {
 // reconnects for as long as it takes.
 //
 // When ctx ends, Consume finishes the attempts that have begun and returns nil.
-// It returns an error only for a bad Config or when p fails.
+// It returns an error only for a bad Config, for a stream, or when p fails.
 func Consume(ctx context.Context, config Config, p inbox.Processor) error {
 	if err := config.validate(); err != nil {
 		return fmt.Errorf("inbox/rabbitmq: %w", err)
@@ -69,13 +69,18 @@ func Consume(ctx context.Context, config Config, p inbox.Processor) error {
 	config.Prefetch = cmp.Or(config.Prefetch, defaultPrefetch)
 	config.Logger = cmp.Or(config.Logger, slog.Default()).With("queue", config.Queue)
 	return lanes.Run(ctx, p, config.Workers, func(ctx context.Context, pool *lanes.Pool) error {
+		careful := false
 		for turn, failures := 0, 0; ctx.Err() == nil; turn++ {
-			s, err := subscribe(ctx, strings.TrimSpace(config.URLs[turn%len(config.URLs)]), config)
-			if err == nil {
+			s, err := subscribe(ctx, strings.TrimSpace(config.URLs[turn%len(config.URLs)]), config, careful)
+			switch {
+			case err == nil:
 				if s.serve(ctx, pool) {
 					failures = 0
 				}
-			} else if ctx.Err() == nil {
+				careful = s.careful
+			case isStream(err):
+				return fmt.Errorf("inbox/rabbitmq: %q is a stream, where a restart would skip what came meanwhile: consume a quorum queue", config.Queue)
+			case ctx.Err() == nil:
 				config.Logger.Warn("cannot consume from RabbitMQ; trying again", "error", err)
 			}
 			failures++

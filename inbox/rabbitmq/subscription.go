@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -25,12 +26,18 @@ type subscription struct {
 	channel    *amqp.Channel
 	closed     chan *amqp.Error
 	deliveries <-chan amqp.Delivery
+
+	// careful takes one message at a time, for one prefetch's worth. A message that
+	// the client cannot read ends the connection, and those that were sent with
+	// it would reach the queue's delivery limit when it does.
+	careful  bool
+	prefetch int
 }
 
-func subscribe(ctx context.Context, url string, config Config) (*subscription, error) {
+func subscribe(ctx context.Context, url string, config Config, careful bool) (*subscription, error) {
 	ctx, cancel := context.WithTimeout(ctx, subscribeTimeout)
 	defer cancel()
-	s := &subscription{log: config.Logger}
+	s := &subscription{log: config.Logger, careful: careful, prefetch: config.Prefetch}
 	keep := func() bool { return true }
 	settings := amqp.Config{
 		Properties:      amqp.NewConnectionProperties(),
@@ -68,11 +75,27 @@ func (s *subscription) open(url string, settings amqp.Config, config Config) err
 		return err
 	}
 	s.closed = s.channel.NotifyClose(make(chan *amqp.Error, 1))
-	if err := s.channel.Qos(config.Prefetch, 0, false); err != nil {
+	prefetch := s.prefetch
+	if s.careful {
+		prefetch = 1
+	}
+	if err := s.channel.Qos(prefetch, 0, false); err != nil {
 		return err
 	}
-	s.deliveries, err = s.channel.Consume(config.Queue, "", false, false, false, false, nil)
+	// AMQP does not tell a queue's type, but only a stream refuses this priority, which is the default.
+	s.deliveries, err = s.channel.Consume(config.Queue, "", false, false, false, false, amqp.Table{"x-priority": 0})
 	return err
+}
+
+func isStream(err error) bool { return hasReason(err, "invalid arg 'x-priority'") }
+
+func isUnreadable(err error) bool {
+	return hasReason(err, amqp.ErrSyntax.Reason) || hasReason(err, amqp.ErrFrameTooLarge.Reason)
+}
+
+func hasReason(err error, text string) bool {
+	e, ok := errors.AsType[*amqp.Error](err)
+	return ok && strings.Contains(e.Reason, text)
 }
 
 // serve lasts as long as the subscription, and reports whether it settled anything.
@@ -84,7 +107,11 @@ func (s *subscription) open(url string, settings amqp.Config, config Config) err
 func (s *subscription) serve(ctx context.Context, pool *lanes.Pool) bool {
 	var settled atomic.Bool
 	group := pool.NewGroup(ctx)
-	if err := s.receive(ctx, group, &settled); err != nil {
+	if err := s.receive(ctx, group, &settled); isUnreadable(err) {
+		s.careful = true
+		s.log.Error("a message's headers cannot be read, and it holds up the queue; "+
+			"remove it in RabbitMQ, or let the queue's delivery limit do so", "error", err)
+	} else if err != nil {
 		s.log.Warn("lost the RabbitMQ subscription; finishing the messages in hand", "error", err)
 	}
 	// Before closing, which lets the next single active consumer start.
@@ -103,6 +130,10 @@ func (s *subscription) receive(ctx context.Context, group *lanes.Group, settled 
 				return s.whyLost()
 			}
 			tag := d.DeliveryTag
+			if s.careful && tag > uint64(s.prefetch) {
+				s.careful = false
+				return nil
+			}
 			group.Add(lanes.Job{Message: message(&d), Keyed: d.Headers[sinks.HeaderKey] != nil, Done: func() {
 				settled.Store(true)
 				_ = s.channel.Ack(tag, false) // if this is lost, the message comes again as a duplicate

@@ -29,6 +29,7 @@ func TestARowBecomesAMessage(t *testing.T) {
 		ID: "94152e3b-a299-8790-b434-97999fef2788", Topic: "orders", Exchange: "shop", HasKey: true,
 		Body: []byte("abc"), Type: "created", ContentType: "text/plain",
 		Headers: []sinks.Header{
+			{Name: "id", Value: "x"},
 			{Name: "n", Value: "12345678901234567890"},
 			{Name: "o", Value: `{"a": [true]}`},
 			{Name: "s", Value: `a"b`},

@@ -30,7 +30,7 @@ func FuzzWriterHeaders(f *testing.F) {
 		require.NoError(t, err)
 		for i, h := range headers {
 			require.True(t, i == 0 || headers[i-1].Name < h.Name, "every copy must list them in one order")
-			require.False(t, h.Name == "id" || strings.HasPrefix(strings.ToLower(h.Name), "outbox-"), h.Name)
+			require.False(t, strings.HasPrefix(strings.ToLower(h.Name), "outbox-"), h.Name)
 			var got any = h.Value
 			if _, isText := want[h.Name].(string); !isText {
 				require.NoError(t, decode(h.Value, &got))
@@ -40,7 +40,7 @@ func FuzzWriterHeaders(f *testing.F) {
 			delete(want, h.Name)
 		}
 		for name, value := range want {
-			require.True(t, value == nil || name == "id" || strings.HasPrefix(strings.ToLower(name), "outbox-"), "%q was dropped", name)
+			require.True(t, value == nil || strings.HasPrefix(strings.ToLower(name), "outbox-"), "%q was dropped", name)
 		}
 	})
 }

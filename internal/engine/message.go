@@ -64,7 +64,7 @@ func writerHeaders(raw []byte) ([]sinks.Header, error) {
 	var headers []sinks.Header
 	for _, name := range slices.Sorted(maps.Keys(values)) {
 		value := string(values[name])
-		if value == "null" || name == sinks.HeaderID || strings.HasPrefix(strings.ToLower(name), "outbox-") {
+		if value == "null" || strings.HasPrefix(strings.ToLower(name), "outbox-") {
 			continue
 		}
 		if value[0] == '"' {

@@ -15,6 +15,9 @@ import (
 
 // wrap records a span for each message, and passes the batch on as it is.
 func wrap(sink sinks.Sink, tracer trace.Tracer, system, destination string) sinks.Sink {
+	if system == "sqs" {
+		system = "aws_sqs" // as OpenTelemetry's conventions name it
+	}
 	common := trace.WithAttributes(
 		attribute.String("messaging.system", system),
 		attribute.String("messaging.operation.name", "send"),

@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/codes"
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
@@ -114,4 +115,14 @@ func TestSpansFollowTheWritersSampling(t *testing.T) {
 	require.Equal(t, sdktrace.Status{Code: codes.Error, Description: "no route \uFFFD"}, spans[0].Status())
 	require.Equal(t, "send malformed", spans[1].Name())
 	require.Empty(t, spans[1].Links())
+}
+
+func TestSystemsHaveOpenTelemetrysNames(t *testing.T) {
+	environment(t, "TRACES_SAMPLER=always_on")
+	for sink, want := range map[string]string{"sqs": "aws_sqs", "rabbitmq": "rabbitmq"} {
+		recorder := tracetest.NewSpanRecorder()
+		tracer := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(recorder)).Tracer("")
+		wrap(refuser{}, tracer, sink, "").Publish(t.Context(), []sinks.Message{{}})
+		require.Contains(t, recorder.Ended()[0].Attributes(), attribute.String("messaging.system", want))
+	}
 }

@@ -37,7 +37,7 @@ func headers(m *sinks.Message) iter.Seq2[string, string] {
 			return
 		}
 		for _, h := range m.Headers {
-			replaced := h.Name == headerType && m.Type != "" || h.Name == headerContentType && m.ContentType != ""
+			replaced := h.Name == sinks.HeaderID || h.Name == headerType && m.Type != "" || h.Name == headerContentType && m.ContentType != ""
 			if !replaced && !yield(h.Name, h.Value) {
 				return
 			}

@@ -49,7 +49,8 @@ type Sink struct {
 	life context.Context // ends with Close, and takes every socket with it
 	end  context.CancelFunc
 
-	idle pool.Pool[*link]
+	idle  pool.Pool[*link]
+	fatal fatalTopics
 }
 
 var _ sinks.Inspector = (*Sink)(nil)

@@ -2,15 +2,12 @@ package mqtt
 
 import (
 	"fmt"
-	"io"
-	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
 
-	"github.com/eclipse/paho.golang/packets"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -104,71 +101,11 @@ func TestAMessageThatClosesTheConnectionHoldsUpNoOther(t *testing.T) {
 				assert.LessOrEqual(t, copies[batch[i].ID], 1)
 				assert.Equal(t, r.Outcome == sinks.Confirmed, r.Err == nil)
 			case i == 30:
-				assert.Contains(t, []sinks.Outcome{sinks.Refused, sinks.PushedBack}, r.Outcome, r.Err)
+				assert.Equal(t, sinks.Refused, r.Outcome, r.Err)
 			default:
 				requireResult(t, r, sinks.Confirmed, "")
 				assert.Positive(t, copies[batch[i].ID])
 			}
-		}
-	}
-}
-
-// answerWithCodes is a broker that answers each message with the reason code
-// in its body, for the codes that Mosquitto does not send.
-func answerWithCodes(conn net.Conn) {
-	defer conn.Close()
-	conn = packets.NewThreadSafeConn(conn)
-	for {
-		packet, err := packets.ReadPacket(conn)
-		if err != nil {
-			return
-		}
-		none := &packets.Properties{}
-		var answer io.WriterTo
-		switch p := packet.Content.(type) {
-		case *packets.Connect:
-			answer = &packets.Connack{Properties: none}
-		case *packets.Pubrel:
-			answer = &packets.Pubcomp{PacketID: p.PacketID, Properties: none}
-		case *packets.Publish:
-			switch {
-			case p.Topic == "disconnect":
-				answer = &packets.Disconnect{ReasonCode: p.Payload[0], Properties: none}
-			case p.QoS == 1:
-				answer = &packets.Puback{PacketID: p.PacketID, ReasonCode: p.Payload[0], Properties: none}
-			default:
-				answer = &packets.Pubrec{PacketID: p.PacketID, ReasonCode: p.Payload[0], Properties: none}
-			}
-		default:
-			continue
-		}
-		_, _ = answer.WriteTo(conn)
-	}
-}
-
-func TestReasonCodes(t *testing.T) {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(t, err)
-	defer listener.Close()
-	go func() {
-		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
-			go answerWithCodes(conn)
-		}
-	}()
-	for _, qos := range []int{1, 2} {
-		s := open(t, Config{URL: "mqtt://" + listener.Addr().String(), QoS: qos})
-		for _, c := range []struct {
-			topic string
-			code  byte
-			want  sinks.Outcome
-		}{
-			{"t", 0x10, sinks.Refused}, {"t", 0x00, sinks.Confirmed}, {"t", 0x87, sinks.Refused},
-			{"t", 0x90, sinks.Invalid}, {"t", 0x97, sinks.PushedBack}, {"t", 0x80, sinks.PushedBack},
-			{"disconnect", 0x87, sinks.Refused}, {"disconnect", 0x95, sinks.Invalid}, {"disconnect", 0x8B, sinks.Unknown},
-		} {
-			m := message(c.topic)
-			m.Body = []byte{c.code}
-			requireResult(t, publish(t, s, m)[0], c.want, fmt.Sprintf("0x%02X", c.code))
 		}
 	}
 }

@@ -8,19 +8,17 @@ import (
 	"sync"
 
 	"github.com/outboxrelay/outbox-relay/sinks"
+	"github.com/outboxrelay/outbox-relay/sinks/internal/refusal"
 )
 
-const (
-	// maxWindow bounds a call's messages in flight. The broker may allow fewer.
-	maxWindow = 256
-	// maxLosses bounds the connections that one call may lose.
-	maxLosses = 16
-)
+// maxWindow bounds a call's messages in flight. The broker may allow fewer.
+const maxWindow = 256
 
 // flight is one message of a call. Its result is Unknown until it is answered.
 type flight struct {
 	*sinks.Message
-	result *sinks.Result
+	result  *sinks.Result
+	strikes int // the connections that it broke alone
 }
 
 func (f flight) answered() bool { return f.result.Outcome != sinks.Unknown }
@@ -30,71 +28,72 @@ func (s *Sink) Publish(ctx context.Context, batch []sinks.Message) []sinks.Resul
 	results := make([]sinks.Result, len(batch))
 	flights := make([]flight, len(batch))
 	for i := range batch {
-		flights[i] = flight{&batch[i], &results[i]}
+		flights[i] = flight{Message: &batch[i], result: &results[i]}
 	}
-	if err := s.deliver(ctx, flights); err != nil {
+	if rest := s.deliver(ctx, flights); rest.Err != nil {
 		for i := range results {
 			if results[i].Outcome == sinks.Unknown {
-				results[i].Err = err
+				results[i] = rest
 			}
 		}
 	}
+	refusal.Judge(results, func(i int) string { return batch[i].Topic })
 	return results
 }
 
-// deliver sends in rounds. A broker that closes the connection over a message
-// does not name it, and may do so after its answer. So the next round has one
-// message on a new connection, and later rounds double.
-func (s *Sink) deliver(ctx context.Context, todo []flight) error {
+// deliver sends in rounds, and returns the result for what it leaves unanswered.
+// A broker that closes the connection over a message does not name it, and may
+// do so after its answer. So the next round has one message on a new
+// connection, and later rounds double.
+func (s *Sink) deliver(ctx context.Context, todo []flight) sinks.Result {
 	l, err := s.acquire(ctx)
 	if err != nil {
-		return err
+		return sinks.Result{Err: err}
 	}
 	for window, losses := maxWindow, 0; len(todo) > 0; {
-		round := todo[:min(window, len(todo))]
-		todo = todo[len(round):]
+		round, rest, fatal := s.fatal.pick(todo, window)
+		todo = rest
 		alone := len(round) == 1 && !l.used
 		l.used = true
 		s.send(ctx, l, round)
 		open := slices.DeleteFunc(slices.Clone(round), flight.answered)
 		if len(open) == 0 {
+			if fatal {
+				s.fatal.remove(round[0].Topic)
+			}
 			window = min(2*window, maxWindow)
 			continue
 		}
 
 		l.cut()
 		s.idle.Empty((*link).Cut) // in an outage they are dead too, and may not know it yet
-		loss := l.loss(cmp.Or(ctx.Err(), open[0].result.Err))
-		if losses++; losses == maxLosses || ctx.Err() != nil || loss.Outcome == sinks.Unknown {
-			return loss.Err
+		lost, explained := loss(l.session.farewell.Load(), cmp.Or(ctx.Err(), open[0].result.Err))
+		if ctx.Err() != nil || lost.Outcome == sinks.Unknown {
+			return sinks.Result{Err: lost.Err}
 		}
 		// A message is blamed only if the broker takes a new connection; otherwise this is an outage.
 		if l, err = s.acquire(ctx); err != nil {
-			return fmt.Errorf("%w; %w", loss.Err, err)
+			return sinks.Result{Err: fmt.Errorf("%w; %w", lost.Err, err)}
 		}
-		if alone {
-			*round[0].result = loss
-			continue
+		if f := &open[0]; alone {
+			if f.strikes++; explained {
+				*f.result = lost
+			} else if fatal || f.strikes == refusal.Strikes {
+				*f.result = refusal.OfBreaker(lost.Err)
+			}
+			if f.answered() && f.result.Outcome != sinks.PushedBack {
+				s.fatal.add(f.Topic)
+			}
+		}
+		if losses++; losses == refusal.MaxLosses {
+			s.idle.Put(l)
+			return refusal.Postponed(lost.Err)
 		}
 		window = 1
-		todo = append(slices.DeleteFunc(open, func(f flight) bool { return f.AtMostOnce }), todo...)
+		todo = append(slices.DeleteFunc(open, func(f flight) bool { return f.answered() || f.AtMostOnce }), todo...)
 	}
 	s.idle.Put(l)
-	return nil
-}
-
-// loss is the result for a message that was the only one on a link that ended.
-func (l *link) loss(cause error) sinks.Result {
-	farewell := l.session.farewell.Load()
-	if farewell == nil {
-		// The network may be at fault, so no attempt is charged.
-		return sinks.Result{Outcome: sinks.PushedBack, Err: fmt.Errorf("no answer from the MQTT broker: %w", cause)}
-	}
-	var words string
-	if farewell.Properties != nil {
-		words = farewell.Properties.ReasonString
-	}
-	return failure(farewell.ReasonCode, words)
+	return sinks.Result{}
 }
 
 func (s *Sink) send(ctx context.Context, l *link, round []flight) {
@@ -117,6 +116,6 @@ func (s *Sink) sendOne(l *link, m *sinks.Message) sinks.Result {
 	case answer.ReasonCode == success, answer.ReasonCode == noSubscribers && matchesAny(s.cfg.AllowUnrouted, m.Topic):
 		return sinks.Result{Outcome: sinks.Confirmed}
 	default:
-		return failure(answer.ReasonCode, answer.Properties.ReasonString)
+		return rejection(answer.ReasonCode, answer.Properties.ReasonString)
 	}
 }

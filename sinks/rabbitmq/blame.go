@@ -22,6 +22,9 @@ var (
 	aboutTopic    = regexp.MustCompile(`^\w+ - (write )?access to topic '`)
 )
 
+// loginFailing is a refusal for an expired token, or for a directory that is down.
+var loginFailing = regexp.MustCompile(`^ACCESS_REFUSED - .* for user '.*', backend \w+ returned an error`)
+
 // failed handles a round in which channels closed.
 func (d *delivery) failed(ctx context.Context, flights []flight, apart bool) error {
 	for _, f := range flights {
@@ -31,10 +34,11 @@ func (d *delivery) failed(ctx context.Context, flights []flight, apart bool) err
 		cause := f.result.Err
 		e := channelError(cause)
 		switch {
-		case choked(cause):
-			return d.blameChoke(flights, cause)
-		case e == nil:
-			return fmt.Errorf("lost the connection to RabbitMQ: %w", cause)
+		case e == nil || d.link.conn.IsClosed():
+			return d.lost(ctx, flights, cause)
+		case loginFailing.MatchString(e.Reason):
+			d.link.spent = true // a new connection logs in again, with a fresh token
+			return fmt.Errorf("RabbitMQ cannot check the user's permissions: %w", cause)
 		case apart || len(flights) == 1:
 			if err := d.blame(ctx, f, e); err != nil {
 				return err
@@ -104,22 +108,6 @@ func (d *delivery) applySizeLimit(e *amqp.Error) bool {
 		}
 	}
 	return true
-}
-
-// blameChoke handles a connection that the broker closed over what it was
-// sent. The fault may be the broker's own, so no attempt is charged.
-func (d *delivery) blameChoke(flights []flight, cause error) error {
-	d.link.spent, d.window = true, 1
-	cause = fmt.Errorf("RabbitMQ closed the connection: %w", cause)
-	if len(flights) == 1 {
-		d.sink.history.suspect(flights[0].route, 0)
-		*flights[0].result = sinks.Result{Outcome: sinks.PushedBack, Err: cause}
-	}
-	forbidRepeats(flights, cause)
-	if d.chokes++; d.chokes == maxChokes {
-		return cause
-	}
-	return nil
 }
 
 // forbidRepeats gives up on the at-most-once messages of a failed group, since

@@ -16,8 +16,6 @@ const (
 	minPatience     = 2 * time.Second
 	defaultPatience = 5 * time.Second
 
-	// maxChokes bounds how often, in one call, the broker may close the connection over a message.
-	maxChokes = 16
 	// maxDeclares lets each scout of a round find the exchange missing, and
 	// still ends the attempts of a user who may not declare it.
 	maxDeclares = maxScouts
@@ -39,7 +37,8 @@ type delivery struct {
 	window   int
 	patience time.Duration
 
-	stalls, chokes, declares int
+	stalls, losses, declares int
+	strikes                  map[*sinks.Message]int // the connections that each broke alone
 }
 
 func newDelivery(ctx context.Context, s *Sink, batch []sinks.Message) *delivery {

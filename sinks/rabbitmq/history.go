@@ -22,6 +22,7 @@ type history struct {
 	mu       sync.Mutex
 	proven   map[string]bool     // exchanges that took a message
 	suspects map[route]time.Time // routes that failed, and until when they rest
+	fatal    map[route]bool      // routes whose last message broke the connection
 	safeSize int
 }
 
@@ -44,6 +45,7 @@ func (h *history) passed(r route, size int) {
 	defer h.mu.Unlock()
 	remember(&h.proven, r.exchange, true)
 	delete(h.suspects, r)
+	delete(h.fatal, r)
 	h.safeSize = max(cmp.Or(h.safeSize, assumedSafeSize), size)
 }
 
@@ -57,6 +59,18 @@ func (h *history) suspect(r route, rest time.Duration) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	remember(&h.suspects, r, time.Now().Add(rest))
+}
+
+func (h *history) setFatal(r route) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	remember(&h.fatal, r, true)
+}
+
+func (h *history) isFatal(r route) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.fatal[r]
 }
 
 func (h *history) setSafeSize(size int) {

@@ -101,6 +101,8 @@ func inspectExchange(ctx context.Context, l *link, name string, topics []string)
 	switch e := channelError(err); {
 	case err == nil:
 		f.Severity, f.Detail = sinks.Fine, fmt.Sprintf("exchange %q exists; its bindings show only when a message is sent", name)
+	case e != nil && e.Code == amqp.AccessRefused:
+		f.Severity, f.Detail = sinks.Fine, fmt.Sprintf("the user may not look for exchange %q, which sending does not need", name)
 	case e == nil || e.Code != amqp.NotFound:
 		return unanswered(f.Check, name, err)
 	case name != ownExchange:
@@ -125,6 +127,8 @@ func inspectQueue(ctx context.Context, l *link, name string) sinks.Finding {
 	switch e := channelError(err); {
 	case err == nil, e != nil && e.Code == amqp.ResourceLocked: // exclusive to another connection
 		return sinks.Finding{Severity: sinks.Fine, Check: "queue", Detail: fmt.Sprintf("queue %q exists", name)}
+	case e != nil && e.Code == amqp.AccessRefused:
+		return sinks.Finding{Severity: sinks.Fine, Check: "queue", Detail: fmt.Sprintf("the user may not look for queue %q, which sending does not need", name)}
 	case e != nil && e.Code == amqp.NotFound:
 		return sinks.Finding{Severity: sinks.Failure, Check: "queue",
 			Detail: fmt.Sprintf("the default exchange has no queue for the topic %q", name),

@@ -124,9 +124,13 @@ func (l *link) findExchange(ctx context.Context, name string) error {
 
 // ensureExchange declares the sink's own exchange, as durable, if it is missing.
 // It looks first, because declaring needs a permission that publishing does not.
+// Some versions ask for that permission even to look, and then only a publish can tell.
 func (l *link) ensureExchange(ctx context.Context) error {
-	err := l.findExchange(ctx, ownExchange)
-	if e := channelError(err); e == nil || e.Code != amqp.NotFound {
+	switch err := l.findExchange(ctx, ownExchange); closeCode(err) {
+	case amqp.NotFound:
+	case amqp.AccessRefused:
+		return nil
+	default:
 		return err
 	}
 	return l.onChannel(ctx, func(c *channel) error {
@@ -151,11 +155,4 @@ func channelError(err error) *amqp.Error {
 		return e
 	}
 	return nil
-}
-
-// choked reports whether the broker closed the connection over something that
-// it was sent, and not for an operator or a shutdown.
-func choked(err error) bool {
-	e, ok := errors.AsType[*amqp.Error](err)
-	return ok && e.Server && !e.Recover && e.Code >= amqp.FrameError
 }

@@ -28,7 +28,7 @@ func TestConformance(t *testing.T) {
 	v := newVhost(t)
 	queues := 0
 	sinktest.Run(t, sinktest.Harness{
-		Refuses: true, NoRoute: true, Networked: true,
+		KeepsHeaderID: true, Refuses: true, NoRoute: true, Networked: true,
 		Invalid: map[string]func(*sinks.Message){
 			"17 MiB body":       func(m *sinks.Message) { m.Body = make([]byte, 17<<20) },
 			"200 KiB header":    header("big", strings.Repeat("x", 200<<10)),

@@ -29,6 +29,9 @@ type link struct {
 	// sealed forbids attaching. Even with retries off, the SDK answers a
 	// detach by attaching anew and sending the message again.
 	sealed atomic.Bool
+	// ended records that Service Bus ended a sender, or more, with an error. The SDK
+	// can report that as if each message in flight had been rejected.
+	ended atomic.Bool
 
 	life context.Context
 	cut  context.CancelFunc

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 	"unicode"
 
@@ -31,8 +32,7 @@ var (
 // messageOf leaves the body's size to the client, which checks it against the
 // limit that the entity announces.
 func messageOf(m *sinks.Message, withTopic bool) (*azservicebus.Message, error) {
-	// The message id changes with each replay, so the id is a property too.
-	properties := map[string]any{sinks.HeaderID: m.ID}
+	properties := map[string]any{}
 	if m.HasKey {
 		properties[sinks.HeaderKey] = m.Key
 	}
@@ -42,6 +42,8 @@ func messageOf(m *sinks.Message, withTopic bool) (*azservicebus.Message, error) 
 	for _, h := range m.Headers {
 		properties[h.Name] = h.Value
 	}
+	// The message id changes with each replay, so the id is a property too.
+	properties[sinks.HeaderID] = m.ID
 	total := len(m.Type) + len(m.ContentType)
 	for name, value := range properties {
 		size := len(name) + len(value.(string))
@@ -79,8 +81,10 @@ func (s *Sink) resultOf(entity string, m *sinks.Message, err error) sinks.Result
 		result.Outcome = sinks.Invalid
 	case c == "com.microsoft:server-busy", c == amqp.ErrCondResourceLimitExceeded:
 		result.Outcome = sinks.PushedBack
-	case !detached && (c == amqp.ErrCondNotAllowed || badArgument(err)):
+	case !detached && (c == amqp.ErrCondNotAllowed || strings.HasPrefix(string(c), "com.microsoft:argument-")):
 		result.Outcome = sinks.Refused
+	case !detached && c != "" && !slices.Contains(notOfMessage, c):
+		return refusal.Unlisted(result.Err)
 	case s.cfg.Entity != "":
 		// The only entity's trouble is an outage, and no message's fault.
 	case missing(err), errors.Is(err, errEntityName), c == "com.microsoft:entity-disabled":
@@ -92,9 +96,25 @@ func (s *Sink) resultOf(entity string, m *sinks.Message, err error) sinks.Result
 	return result
 }
 
+// notOfMessage are the conditions of the service, the connection, the login and the entity.
+var notOfMessage = []amqp.ErrCond{
+	amqp.ErrCondInternalError, "com.microsoft:timeout", "com.microsoft:operation-cancelled",
+	amqp.ErrCondConnectionForced, amqp.ErrCondDetachForced, amqp.ErrCondTransferLimitExceeded,
+	amqp.ErrCondUnauthorizedAccess, amqp.ErrCondNotFound, "com.microsoft:entity-disabled",
+}
+
+var conditionText = regexp.MustCompile(`Condition: ([^,]+),`)
+
 func condition(err error) amqp.ErrCond {
+	if err == nil {
+		return ""
+	}
 	if e, ok := errors.AsType[*amqp.Error](err); ok && e != nil {
 		return e.Condition
+	}
+	// The SDK hides the conditions that it does not know, except in the text.
+	if match := conditionText.FindStringSubmatch(err.Error()); match != nil {
+		return amqp.ErrCond(match[1])
 	}
 	return ""
 }
@@ -108,9 +128,4 @@ func denied(err error) bool { return hasCode(err, azservicebus.CodeUnauthorizedA
 
 func missing(err error) bool {
 	return hasCode(err, azservicebus.CodeNotFound) || condition(err) == amqp.ErrCondNotFound
-}
-
-// badArgument reads the text, since the SDK hides the conditions that it does not know.
-func badArgument(err error) bool {
-	return strings.Contains(err.Error(), "Condition: com.microsoft:argument-") && !strings.Contains(err.Error(), "link detached")
 }

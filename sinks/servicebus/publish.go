@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/outboxrelay/outbox-relay/sinks"
+	"github.com/outboxrelay/outbox-relay/sinks/internal/refusal"
 )
 
 const (
@@ -58,6 +59,7 @@ func (s *Sink) send(ctx context.Context, l *link, batch []sinks.Message) []sinks
 	}
 
 	l.sealed.Store(slices.ContainsFunc(batch, func(m sinks.Message) bool { return m.AtMostOnce }))
+	l.ended.Store(false)
 	results := make([]sinks.Result, len(batch))
 	var sending errgroup.Group
 	sending.SetLimit(maxInFlight)
@@ -75,6 +77,9 @@ func (s *Sink) send(ctx context.Context, l *link, batch []sinks.Message) []sinks
 	}
 	_ = sending.Wait()
 	l.sealed.Store(false)
+	if !l.ended.Load() {
+		refusal.Judge(results, func(i int) string { return entityOf(&batch[i]) })
+	}
 
 	// With retries off, the SDK would keep a sender that has been detached.
 	for i, r := range results {

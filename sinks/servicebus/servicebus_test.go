@@ -3,6 +3,7 @@ package servicebus
 import (
 	"context"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -85,9 +86,27 @@ func TestRejectionsBecomeOutcomes(t *testing.T) {
 		"com.microsoft:server-busy": "pushed_back", "amqp:resource-limit-exceeded": "pushed_back",
 		"amqp:unauthorized-access": "pushed_back", "com.microsoft:entity-disabled": "refused", "amqp:not-allowed": "refused",
 		"amqp:link:message-size-exceeded": "pushed_back", "com.microsoft:timeout": "unknown", "amqp:internal-error": "unknown",
-		"com.microsoft:argument-error": "refused",
+		"com.microsoft:argument-error": "refused", "com.microsoft:argument-out-of-range": "refused", "amqp:not-found": "refused",
+		"amqp:decode-error": "refused", "amqp:invalid-field": "refused", "amqp:not-implemented": "refused", "never:seen": "refused",
+		"com.microsoft:operation-cancelled": "unknown", "amqp:connection:forced": "unknown", "amqp:link:detach-forced": "unknown",
 	} {
 		requireOutcomes(t, s, "confirmed "+want+" confirmed", message("a"), message("reject:"+condition), message("b"))
+	}
+}
+
+func TestAnUnlistedRejectionOfEveryMessageCostsNoAttempt(t *testing.T) {
+	s := open(t, Config{ConnectionString: servicebustest.ConnectionString(servicebustest.NewPeer(t, nil).Addr)})
+	requireOutcomes(t, s, "pushed_back pushed_back", message("reject:never:seen"), message("reject:never:seen"))
+}
+
+func TestADetachForAnUnlistedReasonCostsNoAttempt(t *testing.T) {
+	s := open(t, Config{ConnectionString: servicebustest.ConnectionString(servicebustest.NewPeer(t, nil).Addr)})
+	batch := slices.Repeat([]sinks.Message{message("a")}, 2*maxInFlight)
+	batch[len(batch)-1] = message("detach:never:seen")
+	results := s.Publish(t.Context(), batch)
+	require.ErrorContains(t, results[len(batch)-1].Err, "never:seen")
+	for _, r := range results {
+		require.NotEqual(t, sinks.Refused, r.Outcome, r.Err)
 	}
 }
 

@@ -14,8 +14,10 @@ const (
 	largestFrame = 1 << 20
 
 	// AMQP 1.0 descriptors.
-	attach, disposition = "\x00\x53\x12", "\x00\x53\x15"
-	released, modified  = "\x00\x53\x26", "\x00\x53\x27"
+	attach, disposition  = "\x00\x53\x12", "\x00\x53\x15"
+	released, modified   = "\x00\x53\x26", "\x00\x53\x27"
+	detach, end, closing = "\x00\x53\x16", "\x00\x53\x17", "\x00\x53\x18"
+	failure              = "\x00\x53\x1d"
 )
 
 var (
@@ -62,6 +64,12 @@ func (s *socket) readFrame() ([]byte, error) {
 	// The SDK would report these outcomes as success. A chance match costs only a duplicate.
 	if bytes.HasPrefix(body, []byte(disposition)) && (bytes.Contains(body, []byte(released)) || bytes.Contains(body, []byte(modified))) {
 		return nil, errNotKept
+	}
+	switch string(body[:min(len(body), len(detach))]) {
+	case detach, end, closing:
+		if bytes.Contains(body, []byte(failure)) {
+			s.link.ended.Store(true)
+		}
 	}
 	return slices.Concat(frame, body), nil
 }

@@ -52,6 +52,17 @@ func testMetadata(s *session) {
 	s.deliver(batch)
 }
 
+func testHeaderID(s *session) {
+	want := s.messages(1)
+	sent := slices.Clone(want)
+	sent[0].Headers = append(slices.Clip(sent[0].Headers), sinks.Header{Name: sinks.HeaderID, Value: "the writer's"})
+	if s.harness.KeepsHeaderID {
+		want = sent
+	}
+	s.requireAll(sinks.Confirmed, s.publish(patience, sent))
+	s.requireArrived(want)
+}
+
 func testEmptyBatch(s *session) {
 	require.NoError(s.t, s.ready(patience))
 	require.Empty(s.t, s.publish(patience, nil))

@@ -22,6 +22,10 @@ type Harness struct {
 	// SingleLineHeaders says that the broker's headers cannot hold a line break.
 	SingleLineHeaders bool
 
+	// KeepsHeaderID says that the message's id does not travel in the header
+	// "id", so that a writer's header of that name arrives.
+	KeepsHeaderID bool
+
 	// Slow says that the broker takes only tens of messages a second.
 	Slow bool
 
@@ -77,6 +81,7 @@ func Run(t *testing.T, h Harness) {
 	}
 	run("bodies arrive byte for byte", testBodies)
 	run("metadata arrives unchanged", testMetadata)
+	run("a header named id does not replace the id", testHeaderID)
 	run("an empty batch has no results", testEmptyBatch)
 	run("concurrent calls", testConcurrentCalls)
 	run("a key keeps its order", testOrder)

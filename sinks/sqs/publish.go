@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/outboxrelay/outbox-relay/sinks"
+	"github.com/outboxrelay/outbox-relay/sinks/internal/refusal"
 )
 
 const (
@@ -64,6 +65,7 @@ func (s *Sink) Publish(ctx context.Context, batch []sinks.Message) []sinks.Resul
 		})
 	}
 	_, _ = lookups.Wait(), requests.Wait()
+	refusal.Judge(results, func(i int) string { return cmp.Or(s.queue, batch[i].Topic) })
 
 	if slices.ContainsFunc(results, func(r sinks.Result) bool { return r.Outcome == sinks.Unknown }) {
 		s.healthy.Store(false)
@@ -108,7 +110,7 @@ func (s *Sink) send(ctx context.Context, queue, url string, flights []flight) {
 	}
 	for _, entry := range answer.Failed {
 		if result := results[aws.ToString(entry.Id)]; result != nil {
-			*result = entryFailure(entry)
+			*result = s.entryFailure(entry)
 		}
 	}
 }

@@ -2,6 +2,7 @@ package sqs
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/md5"
 	"encoding/json"
 	"fmt"
@@ -108,7 +109,7 @@ func scripted(t *testing.T) (s *Sink, sends *atomic.Int32) {
 			size += len(e.MessageBody)
 			switch scope, code, _ := strings.Cut(e.MessageBody, ":"); scope {
 			case "request":
-				w.WriteHeader(map[bool]int{true: 500, false: 400}[code == "InternalError"])
+				w.WriteHeader(cmp.Or(map[string]int{"InternalError": 500, "NeverSeen403": 403, "NeverSeen413": 413, "NeverSeen429": 429, "NeverSeen503": 503}[code], 400))
 				_, _ = fmt.Fprintf(w, `{"__type": "com.amazonaws.sqs#%s"}`, code)
 				return
 			case "entry":
@@ -141,12 +142,57 @@ func TestAnswersBecomeOutcomes(t *testing.T) {
 		"request:KmsDisabled":           {"refused", "refused", 1},
 		"request:InvalidClientTokenId":  {"unknown", "unknown", 1},
 		"request:InternalError":         {"unknown", "unknown", 1}, // the SDK does not retry
+
+		"entry:KMS.DisabledException":        {"refused", "confirmed", 1},
+		"entry:RequestThrottled":             {"pushed_back", "confirmed", 1},
+		"entry:NeverSeen":                    {"refused", "confirmed", 1},
+		"request:BatchRequestTooLong":        {"refused", "confirmed", 4},
+		"request:InvalidAttributeName":       {"refused", "confirmed", 4},
+		"request:InvalidAttributeValue":      {"refused", "confirmed", 4},
+		"request:InvalidMessageContents":     {"invalid", "confirmed", 4},
+		"request:MissingParameter":           {"refused", "confirmed", 4},
+		"request:UnsupportedOperation":       {"refused", "confirmed", 4},
+		"request:NeverSeen":                  {"refused", "confirmed", 4},
+		"request:NeverSeen413":               {"refused", "confirmed", 4},
+		"request:QueueDoesNotExist":          {"refused", "refused", 1},
+		"request:InvalidAddress":             {"refused", "refused", 1},
+		"request:KmsAccessDenied":            {"refused", "refused", 1},
+		"request:KmsInvalidKeyUsage":         {"refused", "refused", 1},
+		"request:KmsInvalidState":            {"refused", "refused", 1},
+		"request:KmsNotFound":                {"refused", "refused", 1},
+		"request:KmsOptInRequired":           {"refused", "refused", 1},
+		"request:KmsThrottled":               {"pushed_back", "pushed_back", 1},
+		"request:OverLimit":                  {"pushed_back", "pushed_back", 1},
+		"request:ThrottlingException":        {"pushed_back", "pushed_back", 1},
+		"request:NeverSeen429":               {"pushed_back", "pushed_back", 1},
+		"request:ExpiredToken":               {"unknown", "unknown", 1},
+		"request:IncompleteSignature":        {"unknown", "unknown", 1},
+		"request:InvalidSecurity":            {"unknown", "unknown", 1},
+		"request:MissingAuthenticationToken": {"unknown", "unknown", 1},
+		"request:RequestExpired":             {"unknown", "unknown", 1},
+		"request:NeverSeen403":               {"unknown", "unknown", 1},
+		"request:NeverSeen503":               {"unknown", "unknown", 1},
 	} {
 		s, sends := scripted(t)
 		bad := message("q")
 		bad.Body = []byte(body)
 		assert.Equal(t, []string{want.others, want.bad, want.others}, publish(t, s, message("q"), bad, message("q")), body)
 		assert.Equal(t, want.sends, sends.Load(), body)
+	}
+}
+
+func TestWhatMayBeTheQueuesTroubleCostsNoAttempt(t *testing.T) {
+	for _, c := range []struct{ queue, body, want string }{
+		{"", "request:NeverSeen", "pushed_back"},
+		{"", "entry:NeverSeen", "pushed_back"},
+		{"q", "entry:KMS.DisabledException", "unknown"},
+		{"q", "entry:AccessDenied", "unknown"},
+	} {
+		s, _ := scripted(t)
+		s.queue = c.queue
+		m := message("q")
+		m.Body = []byte(c.body)
+		assert.Equal(t, []string{c.want, c.want}, publish(t, s, m, m), c)
 	}
 }
 

@@ -61,7 +61,7 @@ func (o *output) receive(context.Context) ([]sinks.Message, error) {
 
 func TestConformance(t *testing.T) {
 	sinktest.Run(t, sinktest.Harness{
-		Tombstones: true,
+		Tombstones: true, KeepsHeaderID: true,
 		New: func(*testing.T) sinktest.Fixture {
 			out := &output{}
 			return sinktest.Fixture{Sink: stdout.New(out), Topic: "orders", Receive: out.receive}

@@ -2,8 +2,10 @@ package consumers
 
 import (
 	"context"
+	"log/slog"
 	"math"
 	"net/url"
+	"strings"
 	"testing"
 	"time"
 
@@ -70,6 +72,102 @@ func TestRabbitMQWaitsForADeletedQueue(t *testing.T) {
 	r.awaitLog(p, "NOT_FOUND")
 	q.declare(q.name, nil).publish(rounds(0, 1)...)
 	r.finishInOrder(1)
+}
+
+// logged passes on the lines of a log, as far as there is room.
+type logged chan string
+
+func (l logged) Write(line []byte) (int, error) {
+	select {
+	case l <- string(line):
+	default:
+	}
+	return len(line), nil
+}
+
+func (l logged) await(t *testing.T, text string) {
+	t.Helper()
+	await(t, "the log to say "+text, func() bool {
+		for len(l) > 0 {
+			if strings.Contains(<-l, text) {
+				return true
+			}
+		}
+		return false
+	})
+}
+
+func (l logged) logger() *slog.Logger { return slog.New(slog.NewTextHandler(l, nil)) }
+
+func TestRabbitMQRefusesAStream(t *testing.T) {
+	t.Parallel()
+	q := newQueue(t, amqp.Table{"x-queue-type": "stream"})
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	defer cancel()
+	require.ErrorContains(t, q.spec().consume(ctx, processor(nil)), `"work" is a stream`)
+}
+
+func TestRabbitMQTakesAClassicQueueWithMessagesCopiedFromAStream(t *testing.T) {
+	t.Parallel()
+	q := newQueue(t, amqp.Table{"x-queue-type": "classic"})
+	q.send(amqp.Publishing{MessageId: "m1", Headers: amqp.Table{"x-stream-offset": int64(7)}})
+	assert.Equal(t, "m1", receive(t, collect(t, q.spec())).ID)
+}
+
+func TestRabbitMQNamesWhatKeepsItFromConsumingAndGoesOnAfterwards(t *testing.T) {
+	t.Parallel()
+	for want, obstruct := range map[string]func(*queue) (undo func()){
+		"NOT_FOUND": func(q *queue) func() {
+			_, err := q.channel.QueueDelete(q.name, false, false, false)
+			require.NoError(t, err)
+			return func() { q.declare(q.name, nil) }
+		},
+		"in exclusive use": func(q *queue) func() {
+			_, err := q.channel.Consume(q.name, "other", false, true, false, false, nil)
+			require.NoError(t, err)
+			return func() { require.NoError(t, q.channel.Cancel("other", false)) }
+		},
+		"ACCESS_REFUSED": func(q *queue) func() {
+			grant := func(read string) {
+				path := "permissions" + q.url[strings.LastIndex(q.url, "/"):] + "/guest"
+				_, err := testenv.SharedRabbitMQ(t).API(t.Context(), "PUT", path, `{"configure":".*","write":".*","read":"`+read+`"}`)
+				require.NoError(t, err)
+			}
+			grant("^$")
+			return func() { grant(".*") }
+		},
+	} {
+		q, log, got := newQueue(t, amqp.Table{"x-queue-type": "classic"}), make(logged, 100), make(chan string, 1)
+		undo := obstruct(q)
+		inBackground(t, func(ctx context.Context) error {
+			return rabbitmq.Consume(ctx, rabbitmq.Config{URLs: []string{q.url}, Queue: q.name, Logger: log.logger()},
+				processor(func(_ context.Context, m inbox.Message) error { got <- m.ID; return nil }))
+		})
+		log.await(t, want)
+		undo()
+		q.publish(inbox.Message{ID: want})
+		assert.Equal(t, want, receive(t, got))
+	}
+}
+
+// The client hangs up on headers that are nested more than 32 deep. Each time,
+// all that was sent ahead comes nearer to the queue's delivery limit.
+func TestRabbitMQLosesNothingBesideAnUnreadableMessage(t *testing.T) {
+	t.Parallel()
+	q, log, got := newQueue(t, amqp.Table{"x-delivery-limit": 3}), make(logged, 100), make(chan string, 100)
+	deep := amqp.Table{}
+	for range 40 {
+		deep = amqp.Table{"deeper": deep}
+	}
+	q.send(amqp.Publishing{MessageId: "before"}, amqp.Publishing{MessageId: "unreadable", Headers: deep}, amqp.Publishing{MessageId: "after"})
+	inBackground(t, func(ctx context.Context) error {
+		return rabbitmq.Consume(ctx, rabbitmq.Config{URLs: []string{q.url}, Queue: q.name, Logger: log.logger()},
+			processor(func(_ context.Context, m inbox.Message) error { got <- m.ID; return nil }))
+	})
+	for seen := map[string]bool{}; !seen["before"] || !seen["after"]; {
+		seen[receive(t, got)] = true
+	}
+	log.await(t, "cannot be read")
 }
 
 func TestRabbitMQTakesAnyHeader(t *testing.T) {

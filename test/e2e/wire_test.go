@@ -52,7 +52,7 @@ func TestWireFormat(t *testing.T) {
 			} else {
 				maps.Copy(want, map[string]string{"traceparent": traceparent, "count": "3", "urgent": "true", "tags": `["a"]`})
 				maps.Copy(want, map[string]map[string]string{
-					rig.RabbitMQ: {"outbox-key": "kunde-ü"},
+					rig.RabbitMQ: {"outbox-key": "kunde-ü", "id": "forwarded"},
 					rig.Kafka:    {"type": "order.created", "content-type": "application/json"},
 				}[r.Kind])
 			}

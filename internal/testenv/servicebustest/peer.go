@@ -3,6 +3,7 @@ package servicebustest
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"crypto/tls"
 	"net"
@@ -25,7 +26,8 @@ const (
 
 // Peer plays a namespace with one queue, as far as a sender can tell. It takes
 // any token that has "dummy" in it. It answers a body of "reject:CONDITION"
-// with that error, and detaches after it has kept a body of "detach".
+// with that error, and detaches after it has kept a body of "detach"
+// or "detach:CONDITION".
 type Peer struct {
 	t    *testing.T
 	Addr string
@@ -148,8 +150,8 @@ func (p *Peer) transfer(s *peerSession, f frame) {
 		p.mu.Lock()
 		p.kept = append(p.kept, m)
 		p.mu.Unlock()
-		if condition == "detach" {
-			s.detach(f.fields[0], "amqp:link:detach-forced")
+		if condition, detaches := strings.CutPrefix(condition, "detach"); detaches {
+			s.detach(f.fields[0], cmp.Or(strings.TrimPrefix(condition, ":"), "amqp:link:detach-forced"))
 			return
 		}
 	}
