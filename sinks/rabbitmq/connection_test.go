@@ -8,6 +8,8 @@ import (
 	"log/slog"
 	"net/http"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -109,6 +111,25 @@ func TestRepeatedFaultsLeakNothing(t *testing.T) {
 	})
 	require.NoError(t, sink.Close())
 	eventually(t, "the sink's goroutines end", func() bool { return goleak.Find(before) == nil })
+}
+
+func TestConcurrentCallsReuseTheirConnections(t *testing.T) {
+	t.Parallel()
+	const calls = 24
+	v := newVhost(t)
+	v.queue("q", nil)
+	var dials atomic.Int32
+	sink := newSink(t, rabbitmq.Config{RefreshURLs: func() ([]string, error) { dials.Add(1); return []string{v.url}, nil }}, v.url)
+	for range 5 {
+		results := make([]sinks.Result, calls)
+		var wg sync.WaitGroup
+		for i := range calls {
+			wg.Go(func() { results[i] = publish(sink, messages(1, "q"))[0] })
+		}
+		wg.Wait()
+		requireAll(t, sinks.Confirmed, "", results)
+	}
+	require.LessOrEqual(t, dials.Load(), int32(calls))
 }
 
 func TestRevokedLoginChargesNobodyAndRotationHeals(t *testing.T) {

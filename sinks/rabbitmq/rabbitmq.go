@@ -17,8 +17,9 @@ import (
 const (
 	// ownExchange is the only exchange that the sink ever declares.
 	ownExchange = "outbox"
-	// maxIdle bounds the connections kept open between calls.
-	maxIdle = 8
+	// maxIdle bounds the connections kept open between calls. Callers beyond it
+	// would each log in anew, which costs the broker far more than their messages.
+	maxIdle = 128
 )
 
 var errClosed = errors.New("the RabbitMQ sink is closed")

@@ -53,14 +53,19 @@ func testMetadata(s *session) {
 }
 
 func testHeaderID(s *session) {
-	want := s.messages(1)
-	sent := slices.Clone(want)
-	sent[0].Headers = append(slices.Clip(sent[0].Headers), sinks.Header{Name: sinks.HeaderID, Value: "the writer's"})
-	if s.harness.KeepsHeaderID {
-		want = sent
+	batch := s.messages(1)
+	m := &batch[0]
+	m.Headers = []sinks.Header{{Name: sinks.HeaderID, Value: "the writer's"}}
+	s.requireAll(sinks.Confirmed, s.publish(patience, batch))
+	ctx, cancel := context.WithTimeout(s.t.Context(), patience)
+	defer cancel()
+	for len(s.order) == 0 && ctx.Err() == nil {
+		s.receive(ctx)
 	}
-	s.requireAll(sinks.Confirmed, s.publish(patience, sent))
-	s.requireArrived(want)
+	require.Equal(s.t, []string{m.ID}, s.order)
+	if s.harness.KeepsHeaderID {
+		s.requireArrived(batch)
+	}
 }
 
 func testEmptyBatch(s *session) {
