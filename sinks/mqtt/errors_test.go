@@ -113,6 +113,10 @@ func TestAnUnlistedCodeIsChargedWhenTheTopicTakesOthers(t *testing.T) {
 func TestOnlyAMessageThatKeepsBreakingConnectionsIsCharged(t *testing.T) {
 	requireResult(t, publish(t, open(t, Config{URL: scriptedBroker(t)}), answeredWith("flaky", 2))[0], sinks.Confirmed, "")
 	requireResult(t, publish(t, open(t, Config{URL: scriptedBroker(t)}), answeredWith("flaky", 100))[0], sinks.Refused, "this message alone")
+
+	once := answeredWith("flaky", 1)
+	once.AtMostOnce = true
+	requireResult(t, publish(t, open(t, Config{URL: scriptedBroker(t)}), once)[0], sinks.PushedBack, "no answer")
 }
 
 // Mosquitto closes the connection over a topic of more than 200 levels.

@@ -76,7 +76,7 @@ func (s *Sink) deliver(ctx context.Context, todo []flight) sinks.Result {
 			return sinks.Result{Err: fmt.Errorf("%w; %w", lost.Err, err)}
 		}
 		if f := &open[0]; alone {
-			if f.strikes++; explained {
+			if f.strikes++; explained || f.AtMostOnce {
 				*f.result = lost
 			} else if fatal || f.strikes == refusal.Strikes {
 				*f.result = refusal.OfBreaker(lost.Err)

@@ -49,7 +49,7 @@ func meddle(t *testing.T, change func(frame) frame) string {
 			if _, err := io.ReadFull(from, head); err != nil {
 				return
 			}
-			f := append(head, make([]byte, binary.BigEndian.Uint32(head[3:])+1)...)
+			f := slices.Concat(head, make([]byte, binary.BigEndian.Uint32(head[3:])+1))
 			if _, err := io.ReadFull(from, f[7:]); err != nil {
 				return
 			}
