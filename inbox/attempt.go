@@ -9,8 +9,6 @@ import (
 	"runtime/debug"
 	"time"
 
-	"go.opentelemetry.io/otel/codes"
-
 	"github.com/outboxrelay/outbox-relay/inbox/internal/retry"
 	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
 	"github.com/outboxrelay/outbox-relay/sinks"
@@ -23,6 +21,18 @@ type delivery struct {
 	time     sql.NullTime // when it was written or due; null if its age is not to be checked
 	attempts int
 	parkedID int64 // its id among the parked messages, or 0 if it comes from the broker
+
+	spared    int  // failures that cost no attempt; see blame
+	hadTurn   bool // it has run alone for having used those up
+	startLeft bool // an attempt has ended, but its start may still be on record
+}
+
+// named makes the log say which message a failing statement was for.
+func (d *delivery) named(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("message %.100q: %w", d.ID, err)
 }
 
 // admit unwraps a CloudEvent and settles the id. It refuses a message with no id, or a damaged one.
@@ -86,9 +96,9 @@ func (in *Inbox) attempt(ctx context.Context, d *delivery) (*retry.Refusal, erro
 		}
 	}
 
-	switch err := in.finish(ctx, tx, d, state == "new"); {
+	switch disconnected, err := in.finish(ctx, tx, d, state == "new"); {
 	case err != nil && state == "new":
-		return in.blame(ctx, d, err)
+		return in.blame(ctx, d, err, disconnected)
 	case err != nil:
 		return nil, err
 	case state == "new":
@@ -99,17 +109,21 @@ func (in *Inbox) attempt(ctx context.Context, d *delivery) (*retry.Refusal, erro
 	return nil, nil
 }
 
+var errPanic = errors.New("panic")
+
 // finish runs the handler if run is set, and commits. An error or a panic rolls back.
-func (in *Inbox) finish(ctx context.Context, tx inboxdb.Tx, d *delivery, run bool) (err error) {
+// Only the commit and the rollback can tell that the connection was lost, since a
+// handler's error may be of any other connection.
+func (in *Inbox) finish(ctx context.Context, tx inboxdb.Tx, d *delivery, run bool) (disconnected bool, err error) {
 	ctx, span := startSpan(ctx, in.config.Consumer, &d.Message, !run)
 	defer span.End()
 	defer func() {
 		if cause := recover(); cause != nil {
-			err = fmt.Errorf("panic: %v\n%s", cause, debug.Stack())
+			err = fmt.Errorf("%w: %v\n%s", errPanic, cause, debug.Stack())
 		}
 		if err != nil {
-			_ = tx.Rollback(ctx)
-			span.SetStatus(codes.Error, errorText(err))
+			disconnected = inboxdb.Disconnected(tx.Rollback(ctx)) || disconnected
+			failSpan(span, err)
 		}
 	}()
 	if run {
@@ -119,23 +133,9 @@ func (in *Inbox) finish(ctx context.Context, tx inboxdb.Tx, d *delivery, run boo
 		err := in.handle(ctx, tx, m)
 		in.metrics.HandlerTime.Observe(time.Since(start).Seconds())
 		if err != nil {
-			return err
+			return false, err
 		}
 	}
-	return tx.Commit(ctx)
-}
-
-// blame decides whether a failed attempt is the message's or the database's.
-func (in *Inbox) blame(ctx context.Context, d *delivery, err error) (*retry.Refusal, error) {
-	switch inboxdb.SQLState(err) {
-	// Serialization, deadlock, shutdown, crash, start-up, read-only, disk full.
-	case "40001", "40P01", "57P01", "57P02", "57P03", "25006", "53100":
-		return nil, err
-	}
-	if down := in.db.Ping(ctx); down != nil {
-		return nil, down
-	}
-	in.metrics.Failures.Inc()
-	in.log.Warn("the handler failed", "id", d.ID, "topic", d.Topic, "error", errorText(err))
-	return &retry.Refusal{Reason: retry.Failed, Err: err, Permanent: errors.Is(err, ErrPermanent)}, nil
+	err = tx.Commit(ctx)
+	return inboxdb.Disconnected(err), err
 }

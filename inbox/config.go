@@ -30,7 +30,8 @@ type Config struct {
 	// Timeout bounds one attempt, with its transaction (30s).
 	Timeout time.Duration
 	// Isolation is that of the handler's transaction (read committed). A
-	// serialization failure or a deadlock is retried, and costs no attempt.
+	// serialization failure or a deadlock is retried, and a message's first 20
+	// cost no attempt.
 	Isolation pgx.TxIsoLevel
 
 	// SkipParked lets a key go on past its parked message, giving up their

@@ -16,7 +16,16 @@ const maxStarts = 3
 // when the attempt ends. So a message that finds its own record was running
 // during a crash, perhaps among others. It then runs alone, which shows whether
 // it is the cause. So does a parked message that is not on its first attempt.
+//
+// A message also runs alone once, when it has used up its free failures, so that
+// it is not parked merely for losing each conflict with its neighbours.
 func (in *Inbox) enter(ctx context.Context, d *delivery) (leave func(), err error) {
+	if d.startLeft { // by an outage, which must not count as a crash
+		if err := in.db.EndStart(ctx, d.ID); err != nil {
+			return func() {}, err
+		}
+		d.startLeft = false
+	}
 	in.alone.RLock()
 	unlock, suspect := in.alone.RUnlock, d.parkedID != 0 && d.attempts > 1
 	if err = ctx.Err(); err == nil && d.Redelivered {
@@ -24,13 +33,16 @@ func (in *Inbox) enter(ctx context.Context, d *delivery) (leave func(), err erro
 		first, err = in.db.FirstStart(ctx, d.ID)
 		suspect = err == nil && !first
 	}
-	if suspect {
+	starved := err == nil && d.spared == retry.MaxFree && !d.hadTurn
+	if suspect || starved {
+		d.hadTurn = d.hadTurn || starved
 		unlock()
 		in.alone.Lock()
 		unlock = in.alone.Unlock
-		if err = ctx.Err(); err == nil && d.Redelivered {
+		if err = ctx.Err(); err == nil && suspect && d.Redelivered {
 			var starts int
-			if starts, err = in.db.LaterStart(ctx, d.ID); err == nil && starts > maxStarts {
+			starts, err = in.db.LaterStart(ctx, d.ID)
+			if d.startLeft = err != nil; starts > maxStarts {
 				err = retry.ErrCrashed
 			}
 		}
@@ -39,7 +51,7 @@ func (in *Inbox) enter(ctx context.Context, d *delivery) (leave func(), err erro
 		return unlock, err
 	}
 	return func() {
-		_ = in.db.EndStart(ctx, d.ID) // a record left behind only makes the next copy run alone
+		d.startLeft = in.db.EndStart(ctx, d.ID) != nil // after the last attempt, it only makes the next copy run alone
 		unlock()
 	}, nil
 }

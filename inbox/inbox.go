@@ -110,7 +110,10 @@ func (in *Inbox) Process(ctx context.Context, m Message) error {
 			return nil
 		}
 	}
-	refusal, attempts, err := in.retry.Run(ctx, func() (*retry.Refusal, error) { return in.attempt(ctx, d) })
+	refusal, attempts, err := in.retry.Run(ctx, func() (*retry.Refusal, error) {
+		refusal, err := in.attempt(ctx, d)
+		return refusal, d.named(err)
+	})
 	if d.attempts = attempts; refusal != nil {
 		return in.park(ctx, d, refusal)
 	}

@@ -14,7 +14,7 @@ const maxErrorBytes = 8000
 func (in *Inbox) park(ctx context.Context, d *delivery, r *retry.Refusal) error {
 	row := inboxdb.Row{MessageID: d.ID, Topic: asText(d.Topic), Type: asText(d.Type), ContentType: asText(d.ContentType),
 		Headers: encodeHeaders(d.Headers), Key: []byte(d.Key), Body: d.Body, Attempts: d.attempts}
-	err := in.retry.Persist(ctx, func() error { return in.db.Park(ctx, row, r.Reason, errorText(r.Err)) })
+	err := in.retry.Persist(ctx, func() error { return d.named(in.db.Park(ctx, row, r.Reason, errorText(r.Err))) })
 	if err == nil {
 		in.noteParked(d, r)
 	}

@@ -2,7 +2,10 @@ package inbox
 
 import (
 	"context"
+	"io"
 	"log/slog"
+	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -24,6 +27,24 @@ type rig struct {
 	ctx context.Context
 	url string
 	db  *pgxpool.Pool
+	log logBuffer
+}
+
+type logBuffer struct {
+	mu   sync.Mutex
+	text strings.Builder
+}
+
+func (b *logBuffer) Write(p []byte) (int, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.text.Write(p)
+}
+
+func (b *logBuffer) String() string {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.text.String()
 }
 
 func newRig(t *testing.T) *rig {
@@ -55,7 +76,7 @@ func (r *rig) config(c Config) Config {
 		c.Consumer = "billing"
 	}
 	c.RetryMin, c.RetryMax = time.Millisecond, time.Millisecond
-	c.Logger = slog.New(slog.NewTextHandler(r.t.Output(), nil))
+	c.Logger = slog.New(slog.NewTextHandler(io.MultiWriter(r.t.Output(), &r.log), nil))
 	return c
 }
 

@@ -63,7 +63,7 @@ func (in *Inbox) runParked(ctx context.Context) (time.Duration, error) {
 		start := time.Now()
 		id, row, err := in.db.Lease(ctx, lease, !in.config.SkipParked, after)
 		if errors.Is(err, sql.ErrNoRows) {
-			// The search reads every message that waits behind its key, so rest longer when it was slow.
+			// The search takes a step for each key that is blocked, so rest longer when it was slow.
 			return max(parkedInterval, min(20*time.Since(start), time.Minute)), nil
 		} else if err != nil {
 			return 0, err
@@ -89,6 +89,23 @@ func (in *Inbox) parkedDigest(m Message) string {
 	return digest
 }
 
+// laterFree is how many free failures each attempt after a parked message's first has.
+const laterFree = 3
+
+// attemptLeased tries again within the lease for as long as that is free.
+func (in *Inbox) attemptLeased(ctx context.Context, d *delivery) (*retry.Refusal, error) {
+	if d.attempts > 1 {
+		d.spared = retry.MaxFree - laterFree
+	}
+	for n := 1; ; n++ {
+		refusal, err := in.attempt(ctx, d)
+		if refusal == nil || !refusal.Free {
+			return refusal, err
+		}
+		_ = wait.For(ctx, retry.FreeWait.After(n)) // the next attempt reports an ended context
+	}
+}
+
 // A parked message is not checked for age or damage again: either it passed
 // when it came, or an operator has chosen to run it.
 func (in *Inbox) runLeased(ctx context.Context, d *delivery) error {
@@ -97,9 +114,9 @@ func (in *Inbox) runLeased(ctx context.Context, d *delivery) error {
 	// message for an operator. So a count above the limit means that the last one crashed.
 	if d.attempts <= in.config.MaxAttempts {
 		var err error
-		if refusal, err = in.attempt(ctx, d); err != nil {
-			_ = in.retry.Persist(ctx, func() error { return in.db.Refund(ctx, d.parkedID) })
-			return err
+		if refusal, err = in.attemptLeased(ctx, d); err != nil {
+			_ = in.retry.Persist(ctx, func() error { return in.db.Refund(ctx, d.parkedID, d.attempts) })
+			return d.named(err)
 		} else if refusal == nil {
 			return nil
 		}

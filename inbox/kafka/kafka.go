@@ -15,6 +15,7 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/inbox"
 	"github.com/outboxrelay/outbox-relay/inbox/internal/lanes"
+	"github.com/outboxrelay/outbox-relay/inbox/internal/source"
 	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
@@ -50,7 +51,7 @@ func Consume(ctx context.Context, config Config, p inbox.Processor) error {
 		return fmt.Errorf("inbox/kafka: %w", err)
 	}
 	log := &throttledLog{Logger: cmp.Or(config.Logger, slog.Default()).With("group", config.Group)}
-	return lanes.Run(ctx, p, config.Workers, func(ctx context.Context, pool *lanes.Pool) error {
+	return lanes.Run(source.With(ctx, "kafka"), p, config.Workers, func(ctx context.Context, pool *lanes.Pool) error {
 		for {
 			if err := config.join(ctx, pool, log); err != nil {
 				return fmt.Errorf("inbox/kafka: %w", err)

@@ -15,6 +15,7 @@ import (
 	"github.com/outboxrelay/outbox-relay/inbox"
 	"github.com/outboxrelay/outbox-relay/inbox/internal/lanes"
 	"github.com/outboxrelay/outbox-relay/inbox/internal/retry"
+	"github.com/outboxrelay/outbox-relay/inbox/internal/source"
 	"github.com/outboxrelay/outbox-relay/internal/wait"
 	sink "github.com/outboxrelay/outbox-relay/sinks/rabbitmq"
 )
@@ -68,7 +69,7 @@ func Consume(ctx context.Context, config Config, p inbox.Processor) error {
 	}
 	config.Prefetch = cmp.Or(config.Prefetch, defaultPrefetch)
 	config.Logger = cmp.Or(config.Logger, slog.Default()).With("queue", config.Queue)
-	return lanes.Run(ctx, p, config.Workers, func(ctx context.Context, pool *lanes.Pool) error {
+	return lanes.Run(source.With(ctx, "rabbitmq"), p, config.Workers, func(ctx context.Context, pool *lanes.Pool) error {
 		careful := false
 		for turn, failures := 0, 0; ctx.Err() == nil; turn++ {
 			s, err := subscribe(ctx, strings.TrimSpace(config.URLs[turn%len(config.URLs)]), config, careful)

@@ -67,7 +67,9 @@ func (c Consumer) Claim(ctx context.Context, id, digest string, sent sql.NullTim
 // FirstStart records that a handler starts on the message, unless a start is on record already.
 func (c Consumer) FirstStart(ctx context.Context, id string) (first bool, err error) {
 	err = c.run(ctx, `
-		WITH added AS (INSERT INTO inbox.starts (consumer, message_id) VALUES ($1::text, $2::text) ON CONFLICT DO NOTHING RETURNING 1)
+		WITH added AS (
+			INSERT INTO inbox.starts (consumer, message_id) SELECT $1::text, $2::text WHERE inbox.require_every_row('inbox.starts')
+			ON CONFLICT DO NOTHING RETURNING 1)
 		SELECT EXISTS (SELECT FROM added)`, []any{c.name, id}, &first)
 	return first, err
 }
@@ -78,12 +80,18 @@ func (c Consumer) LaterStart(ctx context.Context, id string) (starts int, err er
 		INSERT INTO inbox.starts AS s (consumer, message_id) VALUES ($1::text, $2::text)
 		ON CONFLICT (message_id, consumer) DO UPDATE SET count = s.count + 1, started_at = now()
 		RETURNING count`, []any{c.name, id}, &starts)
+	if errors.Is(err, sql.ErrNoRows) {
+		err = skipped("INSERT", "starts")
+	}
 	return starts, err
 }
 
 // EndStart forgets the message's starts.
 func (c Consumer) EndStart(ctx context.Context, id string) error {
-	return c.run(ctx, `DELETE FROM inbox.starts WHERE consumer = $1::text AND message_id = $2::text`, []any{c.name, id})
+	return c.run(ctx, `
+		WITH own AS (SELECT ctid FROM inbox.starts WHERE consumer = $1::text AND message_id = $2::text),
+		     gone AS (DELETE FROM inbox.starts WHERE ctid = (SELECT ctid FROM own) RETURNING 1)
+		SELECT inbox.raise_skipped('DELETE', 'inbox.starts') FROM own WHERE NOT EXISTS (SELECT FROM gone)`, []any{c.name, id})
 }
 
 // Row is a message as a consumer parks and leases it. Headers is a JSON object.
@@ -114,20 +122,18 @@ func (c Consumer) Lease(ctx context.Context, lease time.Duration, inOrder bool, 
 
 // Unpark deletes a leased message in tx. It returns sql.ErrNoRows if that is gone.
 func (c Consumer) Unpark(ctx context.Context, tx Tx, parkedID int64) error {
-	return tx.QueryRow(ctx, inSchema(c.schema, `DELETE FROM inbox.parked WHERE id = $1::bigint RETURNING 1`), parkedID).Scan(new(int))
+	return tx.QueryRow(ctx, inSchema(c.schema, `SELECT 1 WHERE inbox.unpark($1::bigint)`), parkedID).Scan(new(int))
 }
 
-// Refund ends a lease as if it had not been taken.
-func (c Consumer) Refund(ctx context.Context, parkedID int64) error {
-	return c.run(ctx, `UPDATE inbox.parked SET attempts = greatest(attempts - 1, 0), run_after = now() WHERE id = $1::bigint`, []any{parkedID})
+// Refund ends a lease as if it had not been taken. attempts is the count that the lease gave.
+func (c Consumer) Refund(ctx context.Context, parkedID int64, attempts int) error {
+	return c.run(ctx, `SELECT 1 FROM inbox.repark($1::bigint, NULL, NULL, $2::int, interval '0')`, []any{parkedID, attempts - 1}, new(int))
 }
 
 // Repark ends a lease that had no effect. Without a wait, the message is left for an operator.
 func (c Consumer) Repark(ctx context.Context, parkedID int64, reason, cause string, waitMillis sql.NullInt64) error {
-	return c.run(ctx, `
-		UPDATE inbox.parked SET reason = $2::text, error = $3::text, run_after = now() + $4::bigint * interval '1 ms',
-			claim_id = CASE WHEN $2::text <> 'conflict' THEN claim_id END
-		WHERE id = $1::bigint`, []any{parkedID, reason, cause, waitMillis})
+	return c.run(ctx, `SELECT 1 FROM inbox.repark($1::bigint, $2::text, $3::text, NULL, $4::bigint * interval '1 ms')`,
+		[]any{parkedID, reason, cause, waitMillis}, new(int))
 }
 
 // Expire deletes one batch of old claims. After the last batch it deletes the

@@ -3,9 +3,13 @@ package inboxdb
 import (
 	"context"
 	"database/sql"
+	sqldriver "database/sql/driver"
 	"errors"
+	"io"
+	"net"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/outboxrelay/outbox-relay/internal/migrate"
@@ -80,6 +84,13 @@ func (t SQLTx) Rollback(context.Context) error { return t.Tx.Rollback() }
 // QueryRow implements Tx.
 func (t SQLTx) QueryRow(ctx context.Context, query string, args ...any) pgx.Row {
 	return t.QueryRowContext(ctx, query, args...)
+}
+
+// Disconnected reports whether a driver's error means that it lost its connection.
+func Disconnected(err error) bool {
+	_, network := errors.AsType[*net.OpError](err)
+	return network || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) ||
+		errors.Is(err, pgconn.ErrConnClosed) || errors.Is(err, sqldriver.ErrBadConn)
 }
 
 // SQLState returns the server's code for an error, by a method that the usual

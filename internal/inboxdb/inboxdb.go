@@ -36,17 +36,36 @@ type Store struct {
 func New(pool *pgxpool.Pool, schema string) Store { return Store{pool, schema} }
 
 // collect reads a statement's rows into structs whose fields are in the order of its columns.
-func collect[T any](ctx context.Context, s Store, statement string, args ...any) ([]T, error) {
-	ctx, cancel := context.WithTimeout(ctx, storeTimeout)
-	defer cancel()
-	rows, _ := s.pool.Query(ctx, inSchema(s.schema, statement), args...)
-	return pgx.CollectRows(rows, pgx.RowToStructByPos[T])
+func collect[T any](ctx context.Context, s Store, statement string, args ...any) (found []T, err error) {
+	err = s.transact(ctx, func(ctx context.Context, tx pgx.Tx) error {
+		rows, _ := tx.Query(ctx, inSchema(s.schema, statement), args...)
+		found, err = pgx.CollectRows(rows, pgx.RowToStructByPos[T])
+		return err
+	})
+	return found, err
 }
+
+// skipped is what the SQL function inbox.raise_skipped says.
+func skipped(command, table string) error {
+	return fmt.Errorf("%s on inbox.%s changed fewer rows than it should; drop the trigger or rule that skips them, which `relay doctor` lists", command, table)
+}
+
+// prepare refuses to work on a part of the rows, and leaves the planner one way
+// to run each statement, as migrations/inbox/0002_checks.sql explains.
+const prepare = `
+	SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL enable_sort = off;
+	SET LOCAL jit = off; SET LOCAL plan_cache_mode = force_custom_plan;
+	SELECT inbox.require_every_row('inbox.parked', 'inbox.claims', 'inbox.settings')`
 
 func (s Store) transact(ctx context.Context, work func(context.Context, pgx.Tx) error) error {
 	ctx, cancel := context.WithTimeout(ctx, storeTimeout)
 	defer cancel()
-	err := pgx.BeginTxFunc(ctx, s.pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error { return work(ctx, tx) })
+	err := pgx.BeginTxFunc(ctx, s.pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
+		if _, err := tx.Exec(ctx, inSchema(s.schema, prepare)); err != nil {
+			return err
+		}
+		return work(ctx, tx)
+	})
 	if errors.Is(err, context.DeadlineExceeded) {
 		return fmt.Errorf("gave up after %s, perhaps waiting for a consumer that is running the message; try again: %w", storeTimeout, err)
 	}

@@ -25,8 +25,11 @@ type Filter struct {
 
 const (
 	matches = `($1::bigint[] IS NULL OR p.id = ANY ($1)) AND $2::text IN ('', p.consumer) AND $3::text IN ('', p.reason)`
+	// sameKey holds for the messages f of p's key. Follow it with inKeyOrder.
+	sameKey    = `f.consumer = p.consumer AND sha256(f.key) BETWEEN sha256(p.key) AND sha256(p.key)`
+	inKeyOrder = ` ORDER BY sha256(f.key), f.id`
 	// firstOfKey is the oldest parked message of p's key.
-	firstOfKey = `(SELECT f.id FROM inbox.parked f WHERE f.consumer = p.consumer AND sha256(f.key) = sha256(p.key) ORDER BY f.id LIMIT 1)`
+	firstOfKey = `(SELECT f.id FROM inbox.parked f WHERE ` + sameKey + inKeyOrder + ` LIMIT 1)`
 
 	summaryColumns = `p.id, p.consumer, p.reason, coalesce(p.error, ''), p.attempts, p.parked_at, p.run_after,
 		nullif(` + firstOfKey + `, p.id), coalesce(p.message_id, ''), coalesce(p.topic, ''), p.key, coalesce(p.type, '')`
@@ -91,7 +94,7 @@ func (s Store) List(ctx context.Context, f Filter, after int64, limit int) (Page
 // Get returns one message.
 func (s Store) Get(ctx context.Context, id int64) (Message, error) {
 	found, err := collect[Message](ctx, s, `SELECT `+summaryColumns+`, coalesce(p.content_type, ''), coalesce(p.headers, '{}'), p.body
-		FROM inbox.parked p WHERE p.id = $1`, id)
+		FROM inbox.parked p WHERE p.id BETWEEN $1 AND $1 ORDER BY p.id`, id)
 	if len(found) == 0 {
 		return Message{}, cmp.Or(err, fmt.Errorf("%w %d", ErrNotFound, id))
 	}

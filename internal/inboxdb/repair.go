@@ -11,15 +11,24 @@ import (
 	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
-// requireAll fails if an id was not found, for instance because it has run meanwhile.
-func requireAll(ids, found []int64) error {
-	slices.Sort(found)
-	for _, id := range ids {
-		if _, ok := slices.BinarySearch(found, id); !ok {
-			return fmt.Errorf("%w %d, so nothing was changed", ErrNotFound, id)
+// lock locks the messages that match, so that a write which then changes fewer was
+// cut short. It returns their ids and ctids, and fails if an id of f is not among them.
+func (s Store) lock(ctx context.Context, tx pgx.Tx, f Filter) (ids []int64, rows []string, err error) {
+	var id int64
+	var row string
+	found, _ := tx.Query(ctx, inSchema(s.schema, `SELECT id, ctid::text FROM inbox.parked p WHERE `+matches+` ORDER BY id FOR UPDATE`), f.IDs, f.Consumer, f.Reason)
+	if _, err := pgx.ForEachRow(found, []any{&id, &row}, func() error {
+		ids, rows = append(ids, id), append(rows, row)
+		return nil
+	}); err != nil {
+		return nil, nil, err
+	}
+	for _, id := range f.IDs {
+		if _, ok := slices.BinarySearch(ids, id); !ok { // it may have run meanwhile
+			return nil, nil, fmt.Errorf("%w %d, so nothing was changed", ErrNotFound, id)
 		}
 	}
-	return nil
+	return ids, rows, nil
 }
 
 // Retried counts what Retry did.
@@ -31,20 +40,25 @@ type Retried struct {
 // Retry makes messages due now, with no attempts counted.
 func (s Store) Retry(ctx context.Context, f Filter) (r Retried, err error) {
 	err = s.transact(ctx, func(ctx context.Context, tx pgx.Tx) error {
-		rows, _ := tx.Query(ctx, inSchema(s.schema, `UPDATE inbox.parked p SET run_after = now(), attempts = 0 WHERE `+matches+` RETURNING id`),
-			f.IDs, f.Consumer, f.Reason)
-		found, err := pgx.CollectRows(rows, pgx.RowTo[int64])
+		ids, rows, err := s.lock(ctx, tx, f)
 		if err != nil {
 			return err
 		}
-		if err := requireAll(f.IDs, found); err != nil {
+		tag, err := tx.Exec(ctx, inSchema(s.schema, `UPDATE inbox.parked SET run_after = now(), attempts = 0 WHERE ctid = ANY ($1::text[]::tid[])`), rows)
+		if err != nil {
 			return err
 		}
-		r.Retried = len(found)
+		if r.Retried = int(tag.RowsAffected()); r.Retried < len(rows) {
+			return skipped("UPDATE", "parked")
+		}
+		// Each key is searched once, and no further than its last retried message.
 		return tx.QueryRow(ctx, inSchema(s.schema, `
-			SELECT count(*) FROM inbox.parked p
-			JOIN (SELECT consumer, key, min(id) AS id FROM inbox.parked WHERE run_after IS NULL GROUP BY 1, 2) stuck USING (consumer, key)
-			WHERE p.id = ANY ($1) AND stuck.id < p.id`), found).Scan(&r.Behind)
+			SELECT count(*)
+			FROM (SELECT consumer, key, array_agg(id) AS ids, max(id) AS last
+			      FROM (SELECT consumer, key, id FROM inbox.parked WHERE id = ANY ($1) ORDER BY id) retried GROUP BY 1, 2) p,
+			LATERAL (SELECT f.id FROM inbox.parked f WHERE `+sameKey+` AND f.id < p.last AND f.run_after IS NULL`+inKeyOrder+` LIMIT 1) stuck,
+			unnest(p.ids) retried (id)
+			WHERE retried.id > stuck.id`), ids).Scan(&r.Behind)
 	})
 	return r, err
 }
@@ -77,17 +91,25 @@ func (s Store) Discard(ctx context.Context, ids []int64) (discarded Discarded, e
 		if err != nil {
 			return err
 		}
-		rows, _ := tx.Query(ctx, inSchema(s.schema, `
-			WITH gone AS (DELETE FROM inbox.parked WHERE id = ANY ($1) RETURNING id, reason, `+ownsItsID+`)
-			SELECT * FROM gone ORDER BY id`), ids)
-		if discarded.Messages, err = pgx.CollectRows(rows, pgx.RowToStructByPos[discard]); err != nil {
+		_, rows, err := s.lock(ctx, tx, Filter{IDs: ids})
+		if err != nil {
 			return err
 		}
-		var found []int64
-		for _, d := range discarded.Messages {
-			found = append(found, d.ID)
+		var unclaimed bool
+		if err := tx.QueryRow(ctx, inSchema(s.schema, `
+			SELECT EXISTS (SELECT FROM inbox.parked p WHERE ctid = ANY ($1::text[]::tid[]) AND `+ownsItsID+` AND NOT EXISTS (
+				SELECT FROM inbox.claims c WHERE c.message_id = p.claim_id AND c.consumer = p.consumer OFFSET 0))`), rows).Scan(&unclaimed); err != nil {
+			return err
+		} else if unclaimed {
+			return skipped("INSERT", "claims")
 		}
-		return requireAll(ids, found)
+		gone, _ := tx.Query(ctx, inSchema(s.schema, `
+			WITH gone AS (DELETE FROM inbox.parked WHERE ctid = ANY ($1::text[]::tid[]) RETURNING id, reason, `+ownsItsID+`)
+			SELECT * FROM gone ORDER BY id`), rows)
+		if discarded.Messages, err = pgx.CollectRows(gone, pgx.RowToStructByPos[discard]); err == nil && len(discarded.Messages) < len(rows) {
+			return skipped("DELETE", "parked")
+		}
+		return err
 	})
 	return discarded, err
 }
@@ -107,8 +129,10 @@ func (s Store) Expire(ctx context.Context) (e Expired, err error) {
 	for {
 		start, deleted := time.Now(), int64(0)
 		err := s.transact(ctx, func(ctx context.Context, tx pgx.Tx) error {
-			return tx.QueryRow(ctx, inSchema(s.schema, `SELECT inbox.expire($1), extract(epoch FROM retention)::bigint FROM inbox.settings`), expiryBatch).
-				Scan(&deleted, &e.RetentionSeconds)
+			if err := tx.QueryRow(ctx, inSchema(s.schema, `SELECT inbox.expire($1)`), expiryBatch).Scan(&deleted); err != nil {
+				return err
+			}
+			return tx.QueryRow(ctx, inSchema(s.schema, `SELECT extract(epoch FROM retention)::bigint FROM inbox.settings`)).Scan(&e.RetentionSeconds)
 		})
 		if err != nil {
 			return e, err

@@ -33,6 +33,12 @@ type Refusal struct {
 	Free      bool // the handler failed through no fault of the message, so no attempt is counted
 }
 
+// MaxFree is how many of a message's failures can be Free.
+const MaxFree = 20
+
+// FreeWait is the wait after a Free failure.
+var FreeWait = Backoff{Min: 10 * time.Millisecond, Max: 500 * time.Millisecond}
+
 // ErrCrashed explains the reason Crashed.
 var ErrCrashed = errors.New("the process ended each time that the handler ran this message")
 
@@ -55,7 +61,7 @@ type Loop struct {
 // to be parked. An error from attempt is the store's, and costs no attempt, so
 // Run itself fails only when ctx ends.
 func (l *Loop) Run(ctx context.Context, attempt func() (*Refusal, error)) (_ *Refusal, attempts int, _ error) {
-	for outages := 0; ctx.Err() == nil; {
+	for outages, free := 0, 0; ctx.Err() == nil; {
 		refusal, err := attempt()
 		switch {
 		case err != nil:
@@ -64,10 +70,12 @@ func (l *Loop) Run(ctx context.Context, attempt func() (*Refusal, error)) (_ *Re
 			continue
 		case refusal == nil || refusal.Reason != Failed:
 			return refusal, attempts, nil
-		case !refusal.Free:
-			attempts++
+		case refusal.Free && !refusal.Permanent && free < MaxFree:
+			free++
+			_ = wait.For(ctx, FreeWait.After(free))
+			continue
 		}
-		if attempts >= l.MaxAttempts || refusal.Permanent {
+		if attempts++; attempts >= l.MaxAttempts || refusal.Permanent {
 			return refusal, attempts, nil
 		}
 		_ = wait.For(ctx, l.Handler.After(attempts))

@@ -6,7 +6,7 @@ FROM (
      FROM inbox.claims WHERE message_id = $1 ORDER BY consumer LIMIT 1000)
     UNION ALL
     (SELECT 'parked', parked_at, consumer, reason, coalesce(error, '')
-     FROM inbox.parked WHERE message_id = $1 ORDER BY consumer LIMIT 1000)
+     FROM inbox.parked WHERE message_id BETWEEN $1 AND $1 ORDER BY message_id, consumer LIMIT 1000)
     UNION ALL
     SELECT 'expired', expired_through, '', '', '' FROM inbox.settings WHERE expired_through > '-infinity'
 ) records
