@@ -3,6 +3,7 @@
 import base64
 import json
 import logging
+import random
 import re
 import time
 from collections.abc import Callable, Mapping
@@ -16,6 +17,8 @@ from psycopg.types.json import Jsonb
 from hashes import body_hash, idempotency_key
 
 MAX_ATTEMPTS = 5
+# Failures that look like the database's cost no attempt, but a handler can cause them every time.
+MAX_FREE_FAILURES = 20
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -23,7 +26,7 @@ _T = TypeVar("_T")
 _REFUSALS = {"IB001": "no_id", "IB002": "conflict", "IB003": "too_old"}
 _BAD_TIME = ("22007", "22008", "22009")
 # Connection, serialization or deadlock, resources, shutdown, read-only.
-_NOT_THE_HANDLERS_FAULT = ("08", "40", "53", "57P", "25006")
+_PASSING_CODES = ("08", "40", "53", "57P", "25006")
 _RFC_3339 = re.compile(rb"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d{1,9})?(Z|[+-]\d\d:\d\d)")
 
 # The timeouts keep a stuck consumer from holding a claim that a rival waits for.
@@ -39,10 +42,7 @@ _PARK = """
 _LEASE = """
     SELECT id, claim_id, topic, key, type, content_type, headers, body
     FROM inbox.lease_parked(%s::text, interval '1 minute', true, %s::bigint)"""
-_REPARK = """
-    UPDATE inbox.parked SET reason = %(reason)s::text, error = left(%(error)s::text, 8000), run_after = NULL,
-        attempts = %(attempts)s::int, claim_id = CASE WHEN %(reason)s::text <> 'conflict' THEN claim_id END
-    WHERE id = %(id)s::bigint"""
+_REPARK = "SELECT inbox.repark(%s::bigint, %s::text, %s::text, %s::int)"
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ class _Refusal(NamedTuple):
     reason: str
     error: str
     attempts: int = 0
+    free: bool = False
 
 
 class Inbox:
@@ -103,14 +104,18 @@ class Inbox:
             m = Message(claim_id, topic, key, type_, content_type, headers, body or b"")
             # Its age and digest passed when it came, or an operator has overruled them.
             if refusal := self._settle(m, None, parked_id):
-                self._query(_REPARK, {**refusal._asdict(), "error": _storable(refusal.error), "id": parked_id})
+                self._query(_REPARK, [parked_id, refusal.reason, _storable(refusal.error), refusal.attempts])
                 _log.warning("parked %r again: %s", m.id, refusal.reason)
             self.sleep(0)
         self._query("SELECT inbox.expire()", [])
 
     def _settle(self, m: Message, written: str | None, parked_id: int | None) -> _Refusal | None:
-        attempts = 0
+        attempts = free = 0
         while (refusal := self._persist(partial(self._attempt, m, written, parked_id))) and refusal.reason == "failed":
+            if refusal.free and free < MAX_FREE_FAILURES:
+                free += 1
+                self.sleep(min(0.01 * 2**free, 0.5) * random.uniform(0.5, 1))
+                continue
             attempts += 1
             if attempts == MAX_ATTEMPTS:
                 return refusal._replace(attempts=attempts)
@@ -125,7 +130,10 @@ class Inbox:
         try:
             with tx.transaction() as block:
                 tx.execute(_LIMIT)
-                [(state,)] = tx.execute(_CLAIM, claim)
+                [(claimed,)] = tx.execute(_CLAIM, claim)
+                if parked_id and tx.execute("SELECT inbox.unpark(%s::bigint)", [parked_id]).fetchone() != (True,):
+                    raise psycopg.Rollback(block)  # discarded since it was leased
+                state = claimed
                 if state == "waiting":
                     raise psycopg.Rollback(block)
                 if state == "new":
@@ -133,17 +141,17 @@ class Inbox:
                         self._handler(tx, m, idempotency_key(self._consumer, m.id or ""))
                     except psycopg.Rollback as rollback:  # the block would swallow it, as if the work were done
                         raise RuntimeError("the handler rolled back") from rollback
-                # Always run: it fails if the handler swallowed an SQL error, where COMMIT would quietly roll back.
-                tx.execute("DELETE FROM inbox.parked WHERE id = %s::bigint", [parked_id])
+                    # This fails if the handler swallowed an SQL error, where COMMIT would quietly roll back.
+                    tx.execute("SELECT 1")
         except Exception as error:
             code = (error.sqlstate if isinstance(error, psycopg.Error) else None) or ""
             if state is None and code in (*_REFUSALS, *_BAD_TIME):
                 return _Refusal(_REFUSALS.get(code, "corrupt"), str(error))
-            if state != "new" or code.startswith(_NOT_THE_HANDLERS_FAULT):
+            if state != "new":
                 raise
             self._connect().execute("SELECT 1")  # raises if an outage is to blame
             _log.warning("the handler failed on %r: %r", m.id, error)
-            return _Refusal("failed", repr(error))
+            return _Refusal("failed", repr(error), free=code.startswith(_PASSING_CODES))
         return _Refusal("waiting", "an earlier message of its key is parked") if state == "waiting" else None
 
     def _query(self, sql: LiteralString, values: list[Any] | dict[str, Any]) -> list[Any]:

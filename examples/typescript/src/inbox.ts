@@ -5,6 +5,8 @@ import pg from "pg";
 import { bodyHash, idempotencyKey } from "./hashes.js";
 
 const MAX_ATTEMPTS = 5;
+// Failures that look like the database's cost no attempt, but a handler can cause them every time.
+const MAX_FREE_FAILURES = 20;
 
 export interface Message {
   id?: string;
@@ -23,6 +25,7 @@ interface Refusal {
   reason: string;
   error: string;
   attempts?: number;
+  free?: boolean;
 }
 
 interface ParkedRow {
@@ -41,7 +44,7 @@ const REFUSALS: Partial<Record<string, string>> = {
   22007: "corrupt", 22008: "corrupt", 22009: "corrupt", // no such time
 };
 // Connection, serialization or deadlock, resources, shutdown, read-only.
-const NOT_THE_HANDLERS_FAULT = /^(08|40|53|57P|25006)/;
+const PASSING_CODES = /^(08|40|53|57P|25006)/;
 const RFC_3339 = /^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d{1,9})?(Z|[+-]\d\d:\d\d)$/;
 
 // The timeouts keep a stuck consumer from holding a claim that a rival waits for.
@@ -53,10 +56,8 @@ const PARK = `
   SELECT inbox.park($1::text, $2::text, $3::text, $4::text, $5::bytea, nullif($6::bytea, ''),
                     $7::text, $8::jsonb, $9::text, $10::text, $11::int)`;
 const LEASE = "SELECT * FROM inbox.lease_parked($1::text, interval '1 minute', true, $2::bigint)";
-const REPARK = `
-  UPDATE inbox.parked SET reason = $2::text, error = left($3::text, 8000), attempts = $4::int, run_after = NULL,
-    claim_id = CASE WHEN $2::text <> 'conflict' THEN claim_id END
-  WHERE id = $1::bigint`;
+const REPARK = "SELECT inbox.repark($1::bigint, $2::text, $3::text, $4::int)";
+const UNPARK = "SELECT 1 WHERE inbox.unpark($1::bigint)";
 
 export class Inbox {
   private readonly pool: pg.Pool;
@@ -104,10 +105,14 @@ export class Inbox {
   }
 
   private async settle(m: Message, written?: string, parkedId?: string): Promise<Refusal | undefined> {
-    for (let attempts = 1; ; attempts++) {
+    for (let attempts = 0, free = 0; ; ) {
       const refusal = await persist(() => this.attempt(m, written, parkedId));
       if (refusal?.reason !== "failed") return refusal;
-      if (attempts === MAX_ATTEMPTS) return { ...refusal, attempts };
+      if (refusal.free && free < MAX_FREE_FAILURES) {
+        await sleep(Math.min(10 * 2 ** ++free, 500) * (1 - Math.random() / 2));
+        continue;
+      }
+      if (++attempts === MAX_ATTEMPTS) return { ...refusal, attempts };
       await sleep(100 * 2 ** attempts);
     }
   }
@@ -120,14 +125,15 @@ export class Inbox {
     try {
       await tx.query(BEGIN);
       const claim = [this.consumer, usableId(m), bodyHash(m.body), written, parkedId ? null : m.key];
-      state = (await tx.query<{ state: string }>(CLAIM, claim)).rows[0].state;
+      const [claimed] = (await tx.query<{ state: string }>(CLAIM, claim)).rows;
+      if (parkedId && !(await tx.query(UNPARK, [parkedId])).rowCount) return undefined; // discarded since it was leased
+      state = claimed.state;
       if (state === "new") {
         await tx.query("SAVEPOINT inbox_handler");
         await this.handler(tx, m, idempotencyKey(this.consumer, m.id ?? ""));
         // This fails if the handler rolled back or swallowed an SQL error, where COMMIT would not.
         await tx.query("RELEASE inbox_handler");
       }
-      if (parkedId) await tx.query("DELETE FROM inbox.parked WHERE id = $1::bigint", [parkedId]);
       await tx.query(state === "waiting" ? "ROLLBACK" : "COMMIT");
       ended = true;
       return state === "waiting" ? { reason: "waiting", error: "an earlier message of its key is parked" } : undefined;
@@ -135,10 +141,10 @@ export class Inbox {
       const code = (error instanceof pg.DatabaseError ? error.code : undefined) ?? "";
       const reason = REFUSALS[code];
       if (state === undefined && reason) return { reason, error: String(error) };
-      if (state !== "new" || NOT_THE_HANDLERS_FAULT.test(code)) throw error;
+      if (state !== "new") throw error;
       await this.pool.query("SELECT 1"); // throws if an outage is to blame
       console.warn("the handler failed on %j: %j", m.id, String(error));
-      return { reason: "failed", error: String(error) };
+      return { reason: "failed", error: String(error), free: PASSING_CODES.test(code) };
     } finally {
       tx.release(!ended); // closing the connection rolls back
     }

@@ -13,13 +13,15 @@ import java.util.regex.Pattern;
 /** Gives each message one effect in the database, on JDBC. For one thread. */
 public final class Inbox {
     private static final int MAX_ATTEMPTS = 5;
+    // Failures that look like the database's cost no attempt, but a handler can cause them every time.
+    private static final int MAX_FREE_FAILURES = 20;
     private static final Logger LOG = Logger.getLogger(Inbox.class.getName());
 
     private static final Map<String, String> REFUSALS = Map.of(
         "IB001", "no_id", "IB002", "conflict", "IB003", "too_old",
         "22007", "corrupt", "22008", "corrupt", "22009", "corrupt"); // no such time
     // Connection, serialization or deadlock, resources, shutdown, read-only.
-    private static final Pattern NOT_THE_HANDLERS_FAULT = Pattern.compile("08|40|53|57P|25006");
+    private static final Pattern PASSING_CODES = Pattern.compile("08|40|53|57P|25006");
     private static final Pattern RFC_3339 =
         Pattern.compile("\\d{4}-\\d\\d-\\d\\dT\\d\\d:\\d\\d:\\d\\d(\\.\\d{1,9})?(Z|[+-]\\d\\d:\\d\\d)");
 
@@ -34,10 +36,8 @@ public final class Inbox {
                           ?::text, ?::jsonb, ?::text, ?::text, ?::int)""";
     private static final String LEASE =
         "SELECT * FROM inbox.lease_parked(?::text, interval '1 minute', true, ?::bigint)";
-    private static final String REPARK = """
-        UPDATE inbox.parked SET reason = ?::text, error = left(?::text, 8000), attempts = ?::int, run_after = NULL,
-            claim_id = CASE WHEN ?::text <> 'conflict' THEN claim_id END
-        WHERE id = ?::bigint""";
+    private static final String REPARK = "SELECT inbox.repark(?::bigint, ?::text, ?::text, ?::int)";
+    private static final String UNPARK = "SELECT 1 WHERE inbox.unpark(?::bigint)";
 
     /** Works through tx, and must not commit or roll back; to fail, it throws. The key is for outside APIs. */
     public interface Handler {
@@ -48,7 +48,11 @@ public final class Inbox {
         T run() throws SQLException, InterruptedException;
     }
 
-    private record Refusal(String reason, String error, int attempts) { }
+    private record Refusal(String reason, String error, int attempts, boolean free) {
+        Refusal(String reason, String error, int attempts) {
+            this(reason, error, attempts, false);
+        }
+    }
 
     private record Parked(long id, Message message) { }
 
@@ -89,7 +93,7 @@ public final class Inbox {
             // Its age and digest passed when it came, or an operator has overruled them.
             Refusal again = settle(parked.message(), null, parked.id());
             if (again != null) {
-                run(REPARK, again.reason(), storable(again.error()), again.attempts(), again.reason(), parked.id());
+                run(REPARK, parked.id(), again.reason(), storable(again.error()), again.attempts());
                 warn("parked again, as " + again.reason(), parked.message().id());
             }
         }
@@ -102,11 +106,16 @@ public final class Inbox {
     }
 
     private Refusal settle(Message m, String written, Long parkedId) throws InterruptedException {
-        for (int attempts = 1; ; attempts++) {
+        int attempts = 0;
+        int free = 0;
+        while (true) {
             Refusal refusal = persist(() -> attempt(m, written, parkedId));
             if (refusal == null || !refusal.reason().equals("failed")) {
                 return refusal;
-            } else if (attempts == MAX_ATTEMPTS) {
+            } else if (refusal.free() && free < MAX_FREE_FAILURES) {
+                Thread.sleep((long) (Math.min(10L << ++free, 500) * (1 - Math.random() / 2)));
+                continue;
+            } else if (++attempts == MAX_ATTEMPTS) {
                 return new Refusal("failed", refusal.error(), attempts);
             }
             Thread.sleep(100L << attempts);
@@ -121,15 +130,17 @@ public final class Inbox {
             tx.setAutoCommit(false);
             Sql.run(tx, LIMIT);
             byte[] orderKey = parkedId == null ? m.key() : null;
-            state = Sql.run(tx, CLAIM, consumer, m.usableId(), m.digest(), written, consumer, orderKey);
+            String claimed = Sql.run(tx, CLAIM, consumer, m.usableId(), m.digest(), written, consumer, orderKey);
+            if (parkedId != null && Sql.run(tx, UNPARK, parkedId) == null) { // discarded since it was leased
+                disconnect();
+                return null;
+            }
+            state = claimed;
             if (state.equals("new")) {
                 Sql.run(tx, "SAVEPOINT inbox_handler");
                 handler.handle(tx, m, Hashes.idempotencyKey(consumer, m.id()));
                 // This fails if the handler rolled back or swallowed an SQL error, where COMMIT would not.
                 Sql.run(tx, "RELEASE inbox_handler");
-            }
-            if (parkedId != null) {
-                Sql.run(tx, "DELETE FROM inbox.parked WHERE id = ?::bigint", parkedId);
             }
             if (state.equals("waiting")) {
                 tx.rollback();
@@ -146,12 +157,12 @@ public final class Inbox {
             String code = e instanceof SQLException sql ? Objects.toString(sql.getSQLState(), "") : "";
             if (state == null && REFUSALS.containsKey(code)) {
                 return new Refusal(REFUSALS.get(code), e.getMessage(), 0);
-            } else if (!"new".equals(state) || NOT_THE_HANDLERS_FAULT.matcher(code).lookingAt()) {
+            } else if (!"new".equals(state)) {
                 throw new SQLException(e);
             }
             Sql.run(connect(), "SELECT 1"); // throws if an outage is to blame
             warn("the handler failed", m.id() + ": " + e);
-            return new Refusal("failed", e.toString(), 0);
+            return new Refusal("failed", e.toString(), 0, PASSING_CODES.matcher(code).lookingAt());
         }
     }
 
