@@ -1,8 +1,10 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"log/slog"
+	"os/exec"
 	"strings"
 	"testing"
 
@@ -42,6 +44,7 @@ relay: RELAY_DATABASE_URL: the database is not migrated: the inbox schema is mis
 [exit 1]
 $ relay migrate --inbox
 Applied inbox/0001_inbox.sql
+Applied inbox/0002_checks.sql
 The inbox schema is up to date.
 $ relay migrate --inbox
 The inbox schema is up to date.
@@ -253,4 +256,43 @@ $ relay inbox expire --json
 {"deleted":0,"retention_seconds":1209600}
 `)
 	assert.Equal(t, "young", mustQuery(t, url, `SELECT string_agg(message_id, ',') FROM inbox.claims`))
+}
+
+func TestInboxCommandsNameWhatKeepsRowsFromThem(t *testing.T) {
+	url := testenv.SharedPostgres(t).NewOutbox(t)
+	mustQuery(t, url, `SELECT inbox.park('billing', 'failed', 'declined', 'm1');
+		CREATE FUNCTION skip() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+		CREATE ROLE inbox_operator LOGIN IN ROLE pg_read_all_data, pg_write_all_data`)
+	fails := func(args, cause string) {
+		assert.Regexp(t, cause, start(t, "inbox "+args, "RELAY_DATABASE_URL="+url+"&user=inbox_operator").exits(1).stderr.String(), args)
+	}
+	for write, args := range map[string]string{
+		"UPDATE on inbox.parked": "retry --reason failed", "DELETE on inbox.parked": "discard 1", "INSERT on inbox.claims": "discard 1",
+	} {
+		mustQuery(t, url, `CREATE TRIGGER skip BEFORE `+write+` FOR EACH ROW EXECUTE FUNCTION skip()`)
+		fails(args, write+".*trigger")
+		mustQuery(t, url, `DROP TRIGGER skip ON `+strings.Fields(write)[2])
+	}
+	mustQuery(t, url, `ALTER TABLE inbox.parked ENABLE ROW LEVEL SECURITY`)
+	for _, args := range []string{"list", "show 1", "retry 1", "discard 1", "expire"} {
+		fails(args, "row-level security.*DISABLE ROW LEVEL SECURITY")
+	}
+}
+
+func TestInboxWorksAfterASchemaOnlyRestore(t *testing.T) {
+	server := testenv.SharedPostgres(t)
+	dump, err := exec.CommandContext(t.Context(), server.Bin("pg_dump"), "--schema-only", "--dbname", server.NewOutbox(t)).Output()
+	require.NoError(t, err)
+	url := server.NewDatabase(t)
+	psql := exec.CommandContext(t.Context(), server.Bin("psql"), "-X", "-v", "ON_ERROR_STOP=1", "--dbname", url)
+	psql.Stdin = bytes.NewReader(dump)
+	require.NoError(t, psql.Run())
+
+	mustQuery(t, url, `INSERT INTO inbox.claims VALUES ('billing', 'old', '2000-01-01Z'), ('billing', 'new', now())`)
+	inboxSession(t, url, `
+$ relay inbox expire --json
+{"deleted":1,"retention_seconds":1209600}
+$ relay migrate --inbox
+The inbox schema is up to date.
+`)
 }

@@ -52,7 +52,7 @@ func TestPackagesImportOnlyWhatLiesBeneathThem(t *testing.T) {
 		"internal/dashboard": "internal/admin internal/engine internal/outboxdb internal/rules internal/term internal/wait",
 		"internal/metrics":   "internal/engine sinks",
 		"internal/admin":     "internal/outboxdb internal/inboxdb internal/term internal/wait",
-		"internal/doctor":    "internal/outboxdb internal/migrate internal/term sinks",
+		"internal/doctor":    "internal/outboxdb internal/inboxdb internal/migrate internal/term sinks",
 		"internal/adopt":     "internal/outboxdb",
 		"internal/engine":    "internal/outboxdb internal/migrate internal/rules internal/wait sinks",
 		"internal/outboxdb":  "internal/migrate internal/rules sinks",

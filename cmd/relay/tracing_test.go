@@ -147,6 +147,9 @@ func TestOneTraceRunsFromWriterToConsumer(t *testing.T) {
 	}
 	assert.Contains(t, attempts[0].Status.GetMessage(), "not yet")
 	assert.Empty(t, attempts[1].Status.GetMessage())
+	assert.Regexp(t, `error.type\W+value\W+string_value\W+panic`, attempts[0].String())
+	assert.NotContains(t, attempts[1].String(), "error.type")
+	assert.Regexp(t, `messaging.system\W+value\W+string_value\W+outbox`, attempts[1].String())
 	assert.Regexp(t, `outbox.duplicate\W+value\W+bool_value\W+true`, attempts[2].String())
 	assert.Equal(t, attempts[1].SpanId, followUps[0].ParentSpanId)
 }

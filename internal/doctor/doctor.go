@@ -12,6 +12,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
@@ -96,6 +97,7 @@ func (e *exam) examineDatabase(ctx context.Context) {
 		e.run(ctx, "messages", e.messages)
 		e.run(ctx, "pause", e.pause)
 	}
+	e.inbox(ctx, inboxdb.New(pool, inboxdb.DefaultSchema))
 }
 
 func (e *exam) examineBroker(ctx context.Context) {

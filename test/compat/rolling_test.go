@@ -99,7 +99,8 @@ func TestABinaryRefusesASchemaThatItDoesNotFit(t *testing.T) {
 		assert.Contains(t, strings.Join(strings.Fields(report), " "), advice)
 	}
 	refuses("run `relay migrate`", "run", "status", "pause")
-	s.consume(checkout, `{"id": "1", "topic": "the released inbox needs no migration"}`)
+	_, stderr := s.run(s.command(owner, checkout.relay, "inbox list"), failed)
+	assert.Contains(t, stderr, "run `relay migrate --inbox`")
 
 	s.migrate(checkout).exec(`ALTER TABLE outbox.schema_migrations ALTER version SET DEFAULT 99, ALTER oldest_binary SET DEFAULT 99`)
 	refuses("this build is too old for the database", "run", "status", "pause", "migrate")

@@ -1,0 +1,37 @@
+package inboxdb
+
+import (
+	"context"
+	_ "embed"
+	"errors"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+)
+
+// Obstacle is something that can keep rows from a consumer, and the statement that removes it.
+type Obstacle struct{ Cause, Remedy string }
+
+//go:embed sql/obstacles.sql
+var obstaclesSQL string
+
+// Obstacles needs no grant, and finds none in a database without an inbox.
+func (s Store) Obstacles(ctx context.Context) ([]Obstacle, error) {
+	rows, _ := s.pool.Query(ctx, obstaclesSQL, s.schema)
+	return pgx.CollectRows(rows, pgx.RowToStructByPos[Obstacle])
+}
+
+// Refusal returns what a consumer with this role is told about row-level
+// security. It is empty if all is well, or if the role has no inbox to use.
+func (s Store) Refusal(ctx context.Context) (string, error) {
+	_, err := s.pool.Exec(ctx, inSchema(s.schema, `SELECT inbox.require_every_row('inbox.parked', 'inbox.claims', 'inbox.settings', 'inbox.starts')`))
+	if refused, ok := errors.AsType[*pgconn.PgError](err); ok {
+		switch refused.Code {
+		case "IB004":
+			return refused.Message, nil
+		case "3F000", "42883", "42501": // no schema, version 1, no grant
+			return "", nil
+		}
+	}
+	return "", err
+}
