@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"sync"
 	"time"
 	"unicode/utf8"
 
@@ -20,9 +21,9 @@ var errClosed = errors.New("the stdout sink is closed")
 // Sink writes lines of JSON. A message is confirmed once the writer has taken
 // its whole line.
 type Sink struct {
-	w    io.Writer
-	life context.Context // ends with Close
-	end  context.CancelFunc
+	w      io.Writer
+	closed chan struct{}
+	once   sync.Once
 
 	// turn is held for the length of a write, which may outlast its caller.
 	turn chan struct{}
@@ -33,8 +34,7 @@ var _ sinks.Pipeliner = (*Sink)(nil)
 
 // New returns a sink that writes to w, and never closes it.
 func New(w io.Writer) *Sink {
-	life, end := context.WithCancel(context.Background())
-	return &Sink{w: w, life: life, end: end, turn: make(chan struct{}, 1)}
+	return &Sink{w: w, closed: make(chan struct{}), turn: make(chan struct{}, 1)}
 }
 
 type line struct {
@@ -118,7 +118,7 @@ func (s *Sink) print(ctx context.Context, batch []sinks.Message) error {
 		return nil
 	case <-ctx.Done():
 		return fmt.Errorf("write the output: %w", ctx.Err())
-	case <-s.life.Done():
+	case <-s.closed:
 		return errClosed
 	}
 }
@@ -138,15 +138,17 @@ func (s *Sink) write(text []byte) error {
 }
 
 func (s *Sink) takeTurn(ctx context.Context) error {
-	if s.life.Err() != nil {
+	select {
+	case <-s.closed:
 		return errClosed
-	} else if ctx.Err() != nil {
+	case <-ctx.Done():
 		return ctx.Err()
+	default:
 	}
 	select {
 	case s.turn <- struct{}{}:
 		return nil
-	case <-s.life.Done():
+	case <-s.closed:
 		return errClosed
 	case <-ctx.Done():
 		return fmt.Errorf("an earlier write to the output has not finished: %w", ctx.Err())
@@ -158,6 +160,6 @@ func (s *Sink) PipelinesKeys() bool { return true }
 
 // Close makes every call fail, those under way included.
 func (s *Sink) Close() error {
-	s.end()
+	s.once.Do(func() { close(s.closed) })
 	return nil
 }
