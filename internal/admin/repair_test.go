@@ -166,6 +166,40 @@ func TestReplayStopsWhenAChunkDoesNotLeave(t *testing.T) {
 	r.awaitRows(10, `status = 'sent'`)
 }
 
+func TestDiscardingAReplayLeavesASentMessage(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	r.serve()
+	r.write(1, 1, `'k'`, `'t'`)
+	r.awaitRows(1, `status = 'sent'`)
+	const sentAt = `SELECT (date_part('epoch', sent_at) * 1e6)::bigint FROM outbox.messages WHERE payload = '1'`
+	firstConfirm := r.number(sentAt)
+
+	r.setDecide(func(sinks.Message) error { return errors.New("the topic is gone") })
+	plan := r.plan(Replay, Filter{})
+	_, err := r.Apply(t.Context(), plan, ann, Options{Rate: 20})
+	require.ErrorContains(t, err, "the broker refused")
+	r.setDecide(nil)
+	r.write(2, 2, `'k'`, `'t'`)
+	r.awaitRows(1, `status = 'held'`)
+
+	assert.Equal(t, Result{Changed: 1}, r.do(Discard, Filter{}))
+	r.awaitRows(0, `status NOT IN ('sent', 'discarded')`)
+	require.EqualValues(t, 2, r.number(`SELECT count(*) FROM outbox.messages WHERE status = 'sent' AND closed_at IS NULL`))
+	assert.Equal(t, firstConfirm, r.number(sentAt))
+
+	traces, err := r.Trace(t.Context(), plan.targets["default"][0].ID.String(), "")
+	require.NoError(t, err)
+	var steps []string
+	for _, event := range traces[0].Timeline {
+		steps = append(steps, event.Step)
+	}
+	assert.Equal(t, []string{"written", "confirmed", "replay", "failed", "discard", "consumed"}, steps)
+
+	assert.Equal(t, Result{Changed: 2}, r.do(Replay, Filter{}))
+	assert.Equal(t, map[string][]int{"k": {1, 2, 1, 2}}, r.takeArrivals())
+}
+
 func TestEverythingWorksThroughAPooler(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)

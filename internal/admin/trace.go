@@ -70,6 +70,7 @@ func (t *Trace) tell() {
 		happened("confirmed", t.FirstSentAt, "the broker confirmed it")
 	}
 	switch {
+	case m.Status == "sent" && m.SentAt.Equal(t.FirstSentAt): // its replay was discarded
 	case m.Status == "sent" && m.Replays > 0:
 		happened("confirmed", m.Time, "the broker confirmed the replay")
 	case m.Status == "sent" && !m.SentAt.IsZero():

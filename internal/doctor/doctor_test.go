@@ -142,6 +142,11 @@ func TestSchema(t *testing.T) {
 	exec(t, admin, `ALTER TABLE outbox.messages ALTER seq SET CACHE 20, DISABLE TRIGGER admit`)
 	mends(t, p, admin, "schema", `failure: the sequence has CACHE 20`)
 	mends(t, p, admin, "schema", `warning: the trigger admit is disabled`)
+	exec(t, admin, `ALTER TABLE outbox.messages DISABLE TRIGGER derive`)
+	mends(t, p, admin, "schema", `warning: the trigger derive is disabled`)
+	current := said(t, p, "schema")
+	exec(t, admin, `TRUNCATE outbox.schema_migrations`)
+	assert.Equal(t, current, said(t, p, "schema"))
 	exec(t, admin, `INSERT INTO outbox.schema_migrations VALUES (99)`)
 	assert.Equal(t, "ok: version 99 | ", said(t, p, "schema"))
 

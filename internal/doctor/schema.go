@@ -42,10 +42,10 @@ func (e *exam) schema(ctx context.Context, x outboxdb.Exam) error {
 			"the sequence has CACHE %d, which breaks key order, so the relay sends nothing", schema.SequenceCache)
 	}
 	for _, trigger := range schema.DisabledTriggers {
-		e.warn("ALTER TABLE outbox.messages ENABLE TRIGGER "+trigger+";", "the trigger %s is disabled, so %s", trigger, map[string]string{
-			"admit":    "rows are not checked and deliver_at is ignored",
-			"revive":   "a failed row that is set to pending loses its place",
-			"doorbell": "writers wake no relay",
+		e.warn("ALTER TABLE outbox.messages ENABLE ALWAYS TRIGGER "+trigger+";", "the trigger %s is disabled, so %s", trigger, map[string]string{
+			"admit":  "writers' inserts fail",
+			"derive": "a row whose key is changed stays in the wrong lane",
+			"revive": "a status that is set by hand can strand a row, or lose its place",
 		}[trigger])
 	}
 	e.fine("version %d", schema.Version)

@@ -8,6 +8,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/outboxrelay/outbox-relay/internal/pgerr"
 	"github.com/outboxrelay/outbox-relay/internal/wait"
 	"github.com/outboxrelay/outbox-relay/migrations"
 )
@@ -34,9 +35,9 @@ type applier struct {
 func (a applier) applyAll(ctx context.Context, files []file) ([]string, error) {
 	var names []string
 	for _, f := range files {
-		applied, err := a.applyPatiently(ctx, f)
+		applied, err := a.applyPatiently(ctx, files[0], f)
 		if err != nil {
-			return names, fmt.Errorf("applying %s: %w", f.name, err)
+			return names, fmt.Errorf("applying %s: %w", f.name, pgerr.Explain(err))
 		}
 		if applied {
 			names = append(names, f.name)
@@ -45,9 +46,9 @@ func (a applier) applyAll(ctx context.Context, files []file) ([]string, error) {
 	return names, nil
 }
 
-func (a applier) applyPatiently(ctx context.Context, f file) (bool, error) {
+func (a applier) applyPatiently(ctx context.Context, first, f file) (bool, error) {
 	for try := 1; ; try++ {
-		applied, err := a.apply(ctx, f)
+		applied, err := a.apply(ctx, first, f)
 		if !hasCode(err, lockNotAvailable) && !hasCode(err, deadlockDetected) {
 			return applied, err
 		}
@@ -70,31 +71,25 @@ const prepare = `
 	SET LOCAL idle_in_transaction_session_timeout = '10s';
 	SELECT pg_advisory_xact_lock(1869968482, 0)`
 
-func (a applier) apply(ctx context.Context, f file) (applied bool, err error) {
+func (a applier) apply(ctx context.Context, first, f file) (applied bool, err error) {
 	// A stricter level would hide what the previous holder of the lock did.
 	err = pgx.BeginTxFunc(ctx, a.conn, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
 		// Without arguments, Exec uses the simple protocol and prepares nothing.
 		if _, err := tx.Exec(ctx, prepare); err != nil {
 			return err
 		}
-		version, err := a.version(ctx, tx)
-		if err != nil || version >= f.version {
+		exists, err := hasTables(ctx, tx, a.schema, first)
+		if err != nil {
 			return err
+		}
+		if exists {
+			if version, err := Version(ctx, tx, a.schema); err != nil || version >= f.version {
+				return err
+			}
 		}
 		applied = true
 		_, err = tx.Exec(ctx, f.sql)
 		return err
 	})
 	return applied && err == nil, err
-}
-
-func (a applier) version(ctx context.Context, tx pgx.Tx) (version int, err error) {
-	var exists bool
-	err = tx.QueryRow(ctx, `SELECT EXISTS (SELECT FROM pg_catalog.pg_tables
-		WHERE schemaname = $1 AND tablename = 'schema_migrations')`, pgx.QueryExecModeExec, a.schema).Scan(&exists)
-	if err != nil || !exists {
-		return 0, err
-	}
-	err = tx.QueryRow(ctx, versionQuery(a.schema), pgx.QueryExecModeExec, a.schema).Scan(&version, nil)
-	return version, err
 }

@@ -55,6 +55,9 @@ func CheckAs(ctx context.Context, q Querier, folder, schema string) error {
 	if err != nil {
 		return err
 	}
+	if _, err := hasTables(ctx, q, schema, files[0]); err != nil {
+		return err
+	}
 	return check(ctx, q, schema, files[len(files)-1].version)
 }
 
@@ -120,19 +123,27 @@ func load(fsys fs.FS, schema string) ([]file, error) {
 		}
 		files[i] = file{name: name, version: i + 1, sql: string(sql)}
 	}
+	files[0].sql = dropLeftovers(schema, files) + files[0].sql
 	return files, nil
+}
+
+// Version returns the version of a schema that has its tables.
+func Version(ctx context.Context, q Querier, schema string) (version int, err error) {
+	err = q.QueryRow(ctx, versionQuery(schema), pgx.QueryExecModeExec, schema).Scan(&version, nil)
+	return version, err
 }
 
 // versionQuery reads the version and the oldest safe binary of the schema $1
 // from the column defaults that outbox/0002_versions.sql explains. A schema
-// without them has its version in the rows, and is safe for every binary.
+// without them has its version in the rows, or is at 1 if it has lost those.
+// It is safe for every binary.
 func versionQuery(schema string) string {
 	return `
 		WITH defaults AS (
 			SELECT attname, pg_get_expr(adbin, adrelid) AS value
 			FROM pg_attrdef JOIN pg_attribute ON attrelid = adrelid AND attnum = adnum
 			WHERE adrelid = to_regclass(quote_ident($1) || '.schema_migrations'))
-		SELECT greatest(max(version), (SELECT value::int FROM defaults WHERE attname = 'version'), 0),
+		SELECT greatest(max(version), (SELECT value::int FROM defaults WHERE attname = 'version'), 1),
 		       coalesce((SELECT value::int FROM defaults WHERE attname = 'oldest_binary'), 0)
 		FROM ` + pgx.Identifier{schema, "schema_migrations"}.Sanitize()
 }

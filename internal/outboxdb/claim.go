@@ -47,7 +47,7 @@ type openClaim struct {
 // relay. The TCP timeout ends that one, and where a socket or a pooler hides
 // it, another relay finds the claim by this name: see EndOverdue.
 const markClaimSQL = `
-	SELECT set_config('lock_timeout', '1s', true), set_config('tcp_user_timeout', $1, true),
+	SELECT ` + giveWay + `, set_config('tcp_user_timeout', $1, true),
 	       set_config('application_name', '` + applicationName + ` claim ' || $1, true)`
 
 var lockLanesSQL, stuckLanesSQL = statement("lock_lanes"), statement("stuck_lanes")

@@ -62,11 +62,15 @@ func (x Exam) Schema(ctx context.Context) (Schema, error) {
 	if err := migrate.CheckAs(ctx, x.tx.conn, DefaultSchema, x.tx.db.schema); err != nil {
 		return Schema{}, err
 	}
+	version, err := migrate.Version(ctx, x.tx.conn, x.tx.db.schema)
+	if err != nil {
+		return Schema{}, err
+	}
 	return pgx.CollectOneRow(x.query(ctx, `
-		SELECT (SELECT max(version) FROM outbox.schema_migrations), seqcache, ARRAY(
+		SELECT $1::bigint, seqcache, ARRAY(
 			SELECT tgname::text FROM pg_trigger WHERE tgrelid = 'outbox.messages'::regclass
-			AND tgname IN ('admit', 'revive', 'doorbell') AND tgenabled IN ('D', 'R') ORDER BY tgname)
-		FROM pg_sequence WHERE seqrelid = 'outbox.messages_seq_seq'::regclass`), pgx.RowToStructByPos[Schema])
+			AND tgname IN ('admit', 'derive', 'revive') AND tgenabled IN ('D', 'R') ORDER BY tgname)
+		FROM pg_sequence WHERE seqrelid = 'outbox.messages_seq_seq'::regclass`, version), pgx.RowToStructByPos[Schema])
 }
 
 // Durability is what decides whether a commit survives a crash or a failover.

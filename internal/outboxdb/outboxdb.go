@@ -15,6 +15,8 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/outboxrelay/outbox-relay/internal/pgerr"
 )
 
 const (
@@ -152,7 +154,7 @@ func (db *DB) failed(err error) error {
 	if state := SQLState(err); err != nil && (state == "" || state == readOnly || state == unloggedOnStandby) {
 		db.pool.Reset()
 	}
-	return err
+	return pgerr.Explain(err)
 }
 
 // SQLState returns the server's code for an error, or "" if it is not the server's.

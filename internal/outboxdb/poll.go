@@ -70,6 +70,18 @@ var pollSequenceSQL, pollLanesSQL = fmt.Sprintf(sequenceSQL, statement("epoch"))
 // Poll finds each lane's first work at or above its floor. It takes no row
 // lock and no transaction id.
 func (q *Queue) Poll(ctx context.Context, r PollRequest) (*Poll, error) {
+	for {
+		if poll, err := q.tryPoll(ctx, r); !IsLockTimeout(err) || ctx.Err() != nil {
+			return poll, err
+		}
+	}
+}
+
+// A TRUNCATE or a migration may lock the tables in another order than we do.
+// After a second, the server would end that deadlock at their cost.
+const giveWay = `set_config('lock_timeout', '500ms', true)`
+
+func (q *Queue) tryPoll(ctx context.Context, r PollRequest) (*Poll, error) {
 	var (
 		poll  Poll
 		cache int64
@@ -77,6 +89,7 @@ func (q *Queue) Poll(ctx context.Context, r PollRequest) (*Poll, error) {
 	)
 	_, seqs, generations := columns(r.Floors[:])
 	err := q.transact(ctx, func(b *pgx.Batch) {
+		b.Queue(`SELECT ` + giveWay)
 		oneRow(b.Queue(pollSequenceSQL), &poll.Epoch, &poll.LastSeq, &cache)
 		if r.Writers {
 			oneRow(b.Queue(writersSQL), &poll.Writers)

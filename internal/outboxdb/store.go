@@ -8,6 +8,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/outboxrelay/outbox-relay/internal/pgerr"
 )
 
 // Store is an operator's view of an outbox, across its destinations. Text in
@@ -61,7 +63,7 @@ func Advise(err error) error {
 	case "57014":
 		return fmt.Errorf("%w; `relay doctor` looks for long transactions and bloat", pgErr)
 	}
-	return pgErr
+	return pgerr.Explain(pgErr)
 }
 
 // Now reads the database's clock.

@@ -5,7 +5,11 @@
 -- role can read them, and they outlast a schema-only dump or a TRUNCATE. Each
 -- later file sets the first. It raises the second only if older binaries would
 -- lose or reorder messages.
+--
+-- Without a key, the table takes the rows of a dump or a subscription beside its own.
 ALTER TABLE outbox.schema_migrations
+    DROP CONSTRAINT schema_migrations_pkey,
+    REPLICA IDENTITY FULL,
     ALTER version SET DEFAULT 2,
     ADD oldest_binary integer DEFAULT 1;
 

@@ -100,7 +100,8 @@ BEGIN
                                                  NEW.type, NEW.content_type, NEW.headers), 'UTF8');
                 END IF;
 
-                IF NEW.deliver_at IS NOT NULL AND NEW.status = 'pending' THEN
+                -- A dumped row that had come due keeps its place.
+                IF NEW.deliver_at IS NOT NULL AND NEW.status = 'pending' AND (NEW.lane IS NULL OR NEW.deliver_at > now()) THEN
                     NEW.status := 'scheduled';
                 END IF;
             END IF;
@@ -108,7 +109,7 @@ BEGIN
         NEW.size := size;
     END;
 
-    NEW.lane := coalesce(hashtext(NEW.key), NEW.seq) & 31;
+    NEW.lane := coalesce(hashtext(NEW.key), NEW.lane, NEW.seq) & 31;
     IF NEW.id IS NULL THEN
         NEW.id := outbox.uuid_v7();
     END IF;

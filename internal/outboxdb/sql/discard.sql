@@ -1,6 +1,10 @@
 -- The next held row of each key becomes pending. A relay checks that row again, and frees the others as it goes.
+-- Discarding a replay gives up only that, and leaves a sent row.
 changed AS (
-    UPDATE outbox.messages SET status = 'discarded', closed_at = statement_timestamp(), {{chosen}} RETURNING lane, key, seq
+    UPDATE outbox.messages
+    SET status = CASE WHEN first_sent_at IS NULL THEN 'discarded' ELSE 'sent' END, sent_at = coalesce(first_sent_at, sent_at),
+        closed_at = CASE WHEN first_sent_at IS NULL THEN statement_timestamp() END,
+    {{chosen}} RETURNING lane, key, seq
 ), opened AS (
     UPDATE outbox.messages SET status = 'pending'
     WHERE destination || '' = $1 AND status || '' = 'held' AND id = ANY (ARRAY(

@@ -1,0 +1,70 @@
+package migrations_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
+)
+
+func TestUpgradingUnderLoadReadsAndRewritesNoRow(t *testing.T) {
+	t.Parallel()
+	db := firstRelease(t)
+	db.exec(`INSERT INTO outbox.messages (topic, key, payload) SELECT 't', n, 'p' FROM generate_series(1, 2000) n`)
+	const files = `SELECT array_agg(relfilenode ORDER BY relname) FROM pg_class WHERE relnamespace = 'outbox'::regnamespace AND relname LIKE 'messages%'`
+	before := db.text(files)
+
+	// Each writer's statement is prepared before the upgrade, and runs during it and after it.
+	var writers errgroup.Group
+	upgraded := make(chan struct{})
+	for _, sql := range []string{
+		`INSERT INTO outbox.messages (topic, key, payload) VALUES ('t', $1, 'p')`,
+		`SELECT outbox.enqueue('t', 'p', key => $1, headers => '{"h": 1}')`,
+	} {
+		writer := db.another()
+		writer.exec(sql, "k")
+		writers.Go(func() error {
+			for {
+				select {
+				case <-upgraded:
+					return writer.try(sql, "k")
+				default:
+					if err := writer.try(sql, "k"); err != nil {
+						return err
+					}
+				}
+			}
+		})
+	}
+
+	migrator := db.another()
+	err := migrator.migrate()
+	close(upgraded)
+	require.NoError(t, err)
+	require.NoError(t, writers.Wait())
+
+	migrator.exec(`SELECT pg_stat_force_next_flush()`)
+	assert.Equal(t, "0", migrator.text(`SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'messages'`))
+	assert.Equal(t, before, db.text(files))
+	assert.Equal(t, "0", db.text(wrongRows))
+}
+
+// Vacuum holds this lock, and gives way only to one who has waited for a second.
+func TestWritersPassAnUpgradeThatWaitsForVacuum(t *testing.T) {
+	t.Parallel()
+	vacuum := firstRelease(t)
+	writer := vacuum.another()
+	writer.exec(`SET lock_timeout = '1ms'`)
+	vacuum.exec(`BEGIN; LOCK outbox.messages IN SHARE UPDATE EXCLUSIVE MODE`)
+	upgrade := make(chan error, 1)
+	migrator := vacuum.another()
+	go func() { upgrade <- migrator.migrate() }()
+
+	for writer.text(`SELECT count(*) FROM pg_locks WHERE pid = $1 AND waitstart < now() - interval '1.1s'`, migrator.conn.PgConn().PID()) == "0" {
+		require.Empty(t, upgrade, "it did not wait")
+		writer.exec(`SELECT outbox.enqueue('t'), pg_sleep(0.02)`)
+	}
+	vacuum.exec(`COMMIT`)
+	require.NoError(t, <-upgrade)
+}
