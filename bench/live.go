@@ -199,6 +199,9 @@ func commits(name string, count int, doorbell bool) contender {
 			settings = []string{"RELAY_NOTIFY=false", "RELAY_POLL_INTERVAL=50ms"}
 		}
 		writers, err := t.relaysAndWriters(ctx, 1, settings...)
+		if err == nil && !doorbell {
+			err = t.db.exec(ctx, `DROP TRIGGER doorbell ON outbox.messages`)
+		}
 		if err != nil {
 			return err
 		}

@@ -115,7 +115,7 @@ func (o options) scenarios() []scenario {
 		liveScenario(onKafka, "live-slow", seconds, 1),
 		{
 			name: "kafka-doorbell", broker: onKafka, headline: commitRate,
-			about:      fmt.Sprintf("The doorbell's cost alone: %d writers make %s commits at full speed to the same table, beside a relay that sleeps on it and one that only polls", writerCount, comma(writes)),
+			about:      fmt.Sprintf("The doorbell's cost alone: %d writers make %s commits at full speed to the same table, with and without that trigger", writerCount, comma(writes)),
 			contenders: []contender{commits(nameNoTrigger, writes, false), commits(nameDoorbell, writes, true)},
 		},
 		{

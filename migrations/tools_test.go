@@ -82,7 +82,7 @@ func TestAPublishedOutboxWithFullReplicaIdentityCanBeMarked(t *testing.T) {
 	db.exec(`ALTER TABLE outbox.messages REPLICA IDENTITY FULL; CREATE PUBLICATION everything FOR ALL TABLES`)
 	db.exec(`SELECT outbox.enqueue('t'); UPDATE outbox.messages SET status = 'sent'`)
 	assert.Equal(t, "sent", db.text(`SELECT status FROM outbox.messages`))
-	db.exec(`DELETE FROM outbox.messages; DELETE FROM outbox.schema_migrations`)
+	db.exec(`DELETE FROM outbox.messages`)
 }
 
 func TestADumpOfTheDataLoadsIntoAMigratedDatabase(t *testing.T) {
@@ -91,6 +91,9 @@ func TestADumpOfTheDataLoadsIntoAMigratedDatabase(t *testing.T) {
 	source.exec(`UPDATE outbox.messages SET status = 'pending', seq = DEFAULT WHERE status = 'scheduled' AND seq % 4 = 1`)
 	for _, option := range []string{"--no-owner", "--column-inserts", "--disable-triggers"} {
 		target := connect(t, testenv.SharedPostgres(t).NewOutbox(t))
+		if option == "--disable-triggers" {
+			target.exec(`TRUNCATE outbox.schema_migrations`)
+		}
 		target.restore(source.dump("--data-only", option))
 		assert.Equal(t, source.text(everyRow), target.text(everyRow), option)
 		require.NoError(t, target.migrate(), option)
@@ -104,7 +107,7 @@ func TestADumpOfTheFirstReleasesDataNeedsTheTriggers(t *testing.T) {
 	const rows = `SELECT array_agg((seq, id, status, lane, size) ORDER BY seq) FROM outbox.messages`
 	for _, setting := range []string{"", "SET session_replication_role = replica;\n"} {
 		target := connect(t, testenv.SharedPostgres(t).NewOutbox(t))
-		out, err := target.psql(source.dump("--data-only", "--disable-triggers"))
+		out, err := target.psql(source.dump("--data-only", "--disable-triggers", "--table=outbox.messages"))
 		require.Error(t, err)
 		assert.Contains(t, out, `null value in column "lane"`)
 

@@ -68,3 +68,23 @@ func TestWritersPassAnUpgradeThatWaitsForVacuum(t *testing.T) {
 	vacuum.exec(`COMMIT`)
 	require.NoError(t, <-upgrade)
 }
+
+func TestTheDoorbellRingsInEachTransactionUnlessItsTriggerIsOff(t *testing.T) {
+	t.Parallel()
+	writer := firstRelease(t)
+	writer.exec(`ALTER TABLE outbox.messages DISABLE TRIGGER doorbell`)
+	require.NoError(t, writer.migrate())
+	relay := writer.another()
+	relay.exec(`LISTEN outbox; SELECT pg_advisory_lock(1869968482, 1)`)
+
+	writer.exec(`SELECT outbox.enqueue('t'); NOTIFY outbox, 'off'`)
+	writer.exec(`ALTER TABLE outbox.messages ENABLE TRIGGER doorbell`)
+	writer.exec(`SELECT outbox.enqueue('t')`)
+	writer.exec(`BEGIN; SAVEPOINT s; SELECT outbox.enqueue('t'); ROLLBACK TO s; SELECT outbox.enqueue('t'); COMMIT`)
+	writer.exec(`TRUNCATE outbox.messages; NOTIFY outbox, 'end'`)
+	for _, want := range []string{"off", "", "", "", "end"} {
+		got, err := relay.conn.WaitForNotification(t.Context())
+		require.NoError(t, err)
+		require.Equal(t, want, got.Payload)
+	}
+}

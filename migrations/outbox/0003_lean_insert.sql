@@ -114,7 +114,12 @@ BEGIN
         NEW.id := outbox.uuid_v7();
     END IF;
     IF NOT pg_try_advisory_xact_lock_shared(1869968482, 1) THEN
-        PERFORM pg_notify('outbox', '');
+        -- Once in a transaction, unless someone has turned the doorbell off.
+        IF current_setting('relay.rang', true) IS DISTINCT FROM TG_RELID::text THEN
+            PERFORM set_config('relay.rang', TG_RELID::text, true);
+            PERFORM pg_notify('outbox', '') FROM pg_catalog.pg_trigger
+            WHERE tgrelid = TG_RELID AND tgname = 'doorbell' AND tgenabled <> 'D';
+        END IF;
     END IF;
     RETURN NEW;
 END
@@ -166,6 +171,8 @@ $$;
 
 -- One statement, so that the table changes at once under a tool that opens no transaction.
 DO $$
+DECLARE
+    doorbell "char" := (SELECT tgenabled FROM pg_trigger WHERE tgrelid = 'outbox.messages'::regclass AND tgname = 'doorbell');
 BEGIN
     -- This lock holds no writer up, and a wait of over a second makes autovacuum give way.
     SET LOCAL lock_timeout = '5s';
@@ -182,8 +189,15 @@ BEGIN
     COMMENT ON COLUMN outbox.messages.route_deadline IS
         'Set while a row waits for its missing route, to when its attempts would run out.';
 
-    DROP TRIGGER IF EXISTS doorbell ON outbox.messages;
-    DROP FUNCTION outbox.ring();
+    -- An insert spends less if admit rings for it. This trigger remains the switch for that.
+    IF doorbell IS NOT NULL THEN
+        CREATE OR REPLACE TRIGGER doorbell AFTER TRUNCATE ON outbox.messages
+            FOR EACH STATEMENT WHEN (NOT pg_try_advisory_xact_lock_shared(1869968482, 1))
+            EXECUTE FUNCTION outbox.ring();
+    END IF;
+    IF doorbell = 'D' THEN
+        ALTER TABLE outbox.messages DISABLE TRIGGER doorbell;
+    END IF;
 
     -- A BEFORE trigger would make every mark lock its row first.
     CREATE TRIGGER derive AFTER UPDATE OF key, payload, payload_binary, headers, lane, size ON outbox.messages
