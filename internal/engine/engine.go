@@ -86,10 +86,10 @@ func (e *Engine) Run(ctx context.Context) error {
 	// for marking what the broker did confirm.
 	returned, stop := context.WithCancel(context.WithoutCancel(ctx))
 	defer stop()
-	outlive := func(tenths time.Duration) context.Context {
+	outlive := func(tenths int) context.Context {
 		stage, end := context.WithCancel(returned)
 		context.AfterFunc(ctx, func() {
-			_ = wait.For(stage, e.config.ShutdownTimeout*tenths/10)
+			_ = wait.For(stage, e.config.ShutdownTimeout*time.Duration(tenths)/10)
 			end()
 		})
 		return stage

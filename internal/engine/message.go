@@ -25,11 +25,17 @@ func messageOf(row *rules.Row) (sinks.Message, error) {
 	if err != nil {
 		return message, fmt.Errorf("headers are not a usable JSON object: %w", err)
 	}
+	// Every message has these three, so they share one string.
 	digest := sha256.Sum256(row.Body)
+	text := strconv.AppendInt(make([]byte, 0, 128), row.Seq, 10)
+	seqEnd := len(text)
+	text = row.CreatedAt.UTC().AppendFormat(text, timeFormat)
+	timeEnd := len(text)
+	all := string(hex.AppendEncode(text, digest[:]))
 	headers = append(headers,
-		sinks.Header{Name: sinks.HeaderSeq, Value: strconv.FormatInt(row.Seq, 10)},
-		sinks.Header{Name: sinks.HeaderCreatedAt, Value: formatTime(row.CreatedAt)},
-		sinks.Header{Name: sinks.HeaderSHA256, Value: hex.EncodeToString(digest[:])})
+		sinks.Header{Name: sinks.HeaderSeq, Value: all[:seqEnd]},
+		sinks.Header{Name: sinks.HeaderCreatedAt, Value: all[seqEnd:timeEnd]},
+		sinks.Header{Name: sinks.HeaderSHA256, Value: all[timeEnd:]})
 	if !row.DueAt.IsZero() {
 		headers = append(headers, sinks.Header{Name: sinks.HeaderDueAt, Value: formatTime(sendableAt(row))})
 	}
