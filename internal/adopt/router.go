@@ -25,6 +25,9 @@ type Router struct {
 	// Bytea is a value of binary.handling.mode.
 	Bytea            string
 	TombstoneOnEmpty bool
+	// Delegate is the converter that rewrites a payload unless it is bytes, if there is one.
+	Delegate string
+	Selection
 }
 
 // DefaultRouter returns Debezium's defaults.
@@ -112,6 +115,7 @@ func unquote(name string) string {
 const (
 	maxConnectorBytes = 1 << 20
 	routerClass       = "io.debezium.transforms.outbox.EventRouter"
+	delegateOption    = "value.converter.delegate.converter.type"
 	stringConverter   = "org.apache.kafka.connect.storage.StringConverter"
 )
 
@@ -232,12 +236,26 @@ func (r *Router) setRouterOption(option, value string) string {
 // setConnectorOption returns why the option cannot be matched, or "". Most
 // options concern the connection, and change no record.
 func (r *Router) setConnectorOption(option, value string) string {
+	// Kafka Connect also takes a class's simple name, with or without its suffix.
+	class := value[strings.LastIndex(value, ".")+1:]
 	switch plain, isConverter := plainConverters[option]; {
 	case isConverter:
-		// Kafka Connect also takes a class's simple name, with or without its suffix.
-		if class := value[strings.LastIndex(value, ".")+1:]; !slices.Contains(plain, strings.TrimSuffix(class, "Converter")) {
+		if !slices.Contains(plain, strings.TrimSuffix(class, "Converter")) {
 			return class + " rewrites the bytes; see docs/debezium.md"
 		}
+	case option == delegateOption && class != "StringConverter":
+		r.Delegate = class
+	case option == "publication.name":
+		r.Publication = value
+	case option == "column.include.list":
+		r.IncludeColumns = value
+	case option == "column.exclude.list":
+		r.ExcludeColumns = value
+	case option == "skipped.operations" && slices.Contains(splitList(strings.ToLower(value)), "c"):
+		return "the trigger copies every insert"
+	case option == "post.processors", option == "producer.override.interceptor.classes",
+		option == "producer.override.key.serializer", option == "producer.override.value.serializer":
+		return "it can rewrite records"
 	case option == "binary.handling.mode":
 		r.Bytea = value
 	case strings.Contains(option, ".converter.") && strings.HasSuffix(option, ".encoding"):

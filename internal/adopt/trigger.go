@@ -46,7 +46,7 @@ func SQL(ctx context.Context, db *outboxdb.DB, r Request) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	t := table{found}
+	t := table{found, r.Selection}
 	destination := cmp.Or(strings.TrimSpace(r.Destination), "default")
 	if len(destination) > 255 {
 		return "", errors.New("the destination is over the limit of 255 bytes")
@@ -60,7 +60,7 @@ func SQL(ctx context.Context, db *outboxdb.DB, r Request) (string, error) {
 	}}
 	key, keyErr := t.column(r.KeyColumn, "the key", scalarTypes)
 	g.Key = key.text()
-	if err := errors.Join(g.setID(t, r), g.setTopic(t, r), keyErr, g.setPayload(t, r), g.setHeaders(t, r)); err != nil {
+	if err := errors.Join(t.checkRows(), g.setID(t, r), g.setTopic(t, r), keyErr, g.setPayload(t, r), g.setHeaders(t, r)); err != nil {
 		return "", err
 	}
 	return db.TriggerScript(g.Trigger)
@@ -118,6 +118,8 @@ func (g *trigger) setPayload(t table, r Request) error {
 	switch {
 	case err != nil:
 		return err
+	case r.Delegate != "" && (payload.Type != "bytea" || encoded):
+		return unmatched(delegateOption, r.Delegate+" rewrites a payload that is not sent as bytes; see docs/debezium.md")
 	case payload.Type != "bytea":
 		g.Payload = payload.text()
 	case encoded:
@@ -158,7 +160,10 @@ func literal(text string) string {
 	return quoted
 }
 
-type table struct{ outboxdb.Table }
+type table struct {
+	outboxdb.Table
+	Selection
+}
 
 type column outboxdb.Column
 
@@ -186,7 +191,7 @@ func (t table) column(name, purpose string, types []string) (column, error) {
 		return column{}, unmatched(fmt.Sprintf("the %s column %q as %s", c.Type, c.Name, purpose),
 			"its type must be one of "+strings.Join(types, ", "))
 	}
-	return matches[0], nil
+	return matches[0], t.checkColumn(matches[0].Name)
 }
 
 // field is the column of the inserted row.

@@ -17,6 +17,16 @@ import (
 type Table struct {
 	Schema, Name string
 	Columns      []Column
+	Heirs        []string // tables that inherit from it, and are not partitions
+	Unlogged     bool
+	Publications []Publication
+}
+
+// Publication is how one publishes a Table.
+type Publication struct {
+	Name              string
+	Inserts, Filtered bool
+	Columns           []string
 }
 
 // Column is a column of a Table.
@@ -39,7 +49,8 @@ func (db *DB) TableToAdopt(ctx context.Context, name string) (t Table, err error
 	case t.Schema == db.schema && t.Name == "messages":
 		return t, fmt.Errorf("%s.messages is the relay's own table; name the table that Debezium reads", db.schema)
 	}
-	return t, nil
+	err = db.pool.QueryRow(ctx, statement("adopt/rows"), pgx.Identifier{t.Schema, t.Name}.Sanitize()).Scan(&t.Heirs, &t.Unlogged, &t.Publications)
+	return t, err
 }
 
 // Trigger holds pieces of SQL, with every name and literal already quoted.
