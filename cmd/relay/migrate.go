@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -42,11 +41,7 @@ func applySchema(ctx context.Context, out io.Writer, schema string) error {
 	if err != nil {
 		return err
 	}
-	_, connConfig, err := database.URL.Postgres()
-	if err != nil {
-		return err
-	}
-	pool, err := newPool(&database.URL, cmp.Or(connConfig.RuntimeParams["application_name"], "relay migrate"))
+	pool, err := newPool(&database.URL, "relay migrate")
 	if err != nil {
 		return err
 	}

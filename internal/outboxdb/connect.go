@@ -3,16 +3,19 @@ package outboxdb
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net/url"
+	"regexp"
+	"strings"
 	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/outboxrelay/outbox-relay/internal/pgurl"
 )
 
 const (
@@ -29,10 +32,9 @@ type Address struct {
 
 // parse returns the address with the settings that every connection needs.
 func (a Address) parse(timeout time.Duration) (*pgxpool.Config, error) {
-	config, err := pgxpool.ParseConfig(a.URL)
+	config, err := pgurl.Parse(a.URL)
 	if err != nil {
-		// pgx quotes the address, and cannot always find the password in a malformed one.
-		return nil, errors.New("the database address is not a valid PostgreSQL URL or keyword string, or names a file that cannot be read")
+		return nil, fmt.Errorf("the database address %w", err)
 	}
 	config.BeforeConnect, config.PingTimeout = a.BeforeConnect, timeout/2
 	config.ConnConfig.ConnectTimeout = cmp.Or(config.ConnConfig.ConnectTimeout, timeout)
@@ -54,7 +56,7 @@ func (a Address) primary(timeout time.Duration) (*pgxpool.Config, error) {
 }
 
 // CommandPool makes a small pool that also works through a transaction pooler.
-// It does not connect. The name shows in pg_stat_activity.
+// It does not connect. The name shows in pg_stat_activity, unless the address has one.
 func (a Address) CommandPool(name string) (*pgxpool.Pool, error) {
 	config, err := a.parse(commandConnectTimeout)
 	if err != nil {
@@ -62,7 +64,7 @@ func (a Address) CommandPool(name string) (*pgxpool.Pool, error) {
 	}
 	config.MaxConns, config.MinConns, config.MaxConnIdleTime = 2, 0, time.Minute
 	config.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
-	config.ConnConfig.RuntimeParams["application_name"] = name
+	nameByDefault(config, name)
 	return pgxpool.NewWithConfig(context.Background(), config)
 }
 
@@ -74,8 +76,13 @@ func (a Address) DoctorPool() (*pgxpool.Pool, error) {
 	}
 	config.MaxConns, config.MinConns = 1, 0
 	config.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeExec
-	config.ConnConfig.RuntimeParams["application_name"] = "relay doctor"
+	nameByDefault(config, "relay doctor")
 	return pgxpool.NewWithConfig(context.Background(), config)
+}
+
+func nameByDefault(config *pgxpool.Config, name string) {
+	settings := config.ConnConfig.RuntimeParams
+	settings["application_name"] = cmp.Or(settings["application_name"], name)
 }
 
 func (a Address) beforeConnect(ctx context.Context, conn *pgx.ConnConfig) error {
@@ -91,13 +98,15 @@ func (a Address) Validate() error {
 	return err
 }
 
-// ApplicationName is how the connections of a destination's relays begin their
-// names in pg_stat_activity. Eight hex digits follow, which tell relays apart.
+// ApplicationName is how the connections of a destination's relays are known in pg_stat_activity.
+// Eight hex digits follow, which tell relays apart. The address's own name goes before, as far as it fits.
 func ApplicationName(destination string) string {
 	// The server keeps 63 bytes, and its versions differ on those outside ASCII.
 	name := url.PathEscape(destination)
 	return applicationName + " " + name[:min(len(name), 40)] + " "
 }
+
+var notASCII = regexp.MustCompile(`[^ -~]`)
 
 // Pool makes the pool of one relay, with at most conns connections. It does not connect.
 func (a Address) Pool(destination string, conns int) (*pgxpool.Pool, error) {
@@ -105,7 +114,9 @@ func (a Address) Pool(destination string, conns int) (*pgxpool.Pool, error) {
 	if err != nil {
 		return nil, err
 	}
-	config.ConnConfig.RuntimeParams["application_name"] = fmt.Sprintf("%s%08x", ApplicationName(destination), rand.Uint32())
+	settings, name := config.ConnConfig.RuntimeParams, fmt.Sprintf("%s%08x", ApplicationName(destination), rand.Uint32())
+	own := notASCII.ReplaceAllString(settings["application_name"], "?")
+	settings["application_name"] = strings.TrimSpace(own[:min(len(own), 62-len(name))] + " " + name)
 	config.MaxConns = int32(conns)
 
 	var known, pooled atomic.Bool

@@ -62,8 +62,8 @@ type Service struct {
 // The relays are told apart by the digits that end their connections' names.
 const serviceSQL = `
 	SELECT count(DISTINCT application_name), EXISTS (SELECT FROM outbox.lanes WHERE destination = $1) FROM pg_stat_activity
-	WHERE datname = current_database() AND starts_with(application_name, $2::text)
-	  AND substr(application_name, length($2::text) + 1) ~ '^[0-9a-f]{8}$'`
+	WHERE datname = current_database() AND application_name ~ ' [0-9a-f]{8}$'
+	  AND right(' ' || left(application_name, -8), length($2::text) + 1) = ' ' || $2::text`
 
 func (v *Service) queueService(b *pgx.Batch, destination string) {
 	oneRow(b.Queue(serviceSQL, destination, ApplicationName(destination)), &v.Relays, &v.EverServed)
