@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"regexp"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -36,16 +37,17 @@ const (
 
 // DB is one outbox. It is safe for concurrent use.
 type DB struct {
-	pool   *pgxpool.Pool
-	schema string
-	naming *strings.Replacer
+	pool     *pgxpool.Pool
+	schema   string
+	naming   *strings.Replacer
+	answered atomic.Pointer[time.Time] // when the server last did
 }
 
 // New binds to the outbox in a schema. It does not connect.
 func New(pool *pgxpool.Pool, schema string) *DB {
 	name := pgx.Identifier{schema}.Sanitize()
 	inLiteral := "'" + strings.ReplaceAll(name, "'", "''")
-	return &DB{pool, schema, strings.NewReplacer("'outbox.", inLiteral+".", "outbox.", name+".")}
+	return &DB{pool: pool, schema: schema, naming: strings.NewReplacer("'outbox.", inLiteral+".", "outbox.", name+".")}
 }
 
 // bind puts the schema's name into a statement.
@@ -149,9 +151,15 @@ func (tx *transaction) End(ctx context.Context) {
 
 // failed drops the pool's connections after an error that the others would
 // meet as well: the link is gone or frozen, or leads to a read-only server.
+// A deadline of our own shows that only if no connection has had an answer for long.
 func (db *DB) failed(err error) error {
 	const readOnly, unloggedOnStandby = "25006", "0A000"
-	if state := SQLState(err); err != nil && (state == "" || state == readOnly || state == unloggedOnStandby) {
+	switch state, answered := SQLState(err), db.answered.Load(); {
+	case err == nil:
+		db.answered.Store(new(time.Now()))
+	case errors.Is(err, context.Canceled):
+	case errors.Is(err, context.DeadlineExceeded) && answered != nil && time.Since(*answered) < connectTimeout:
+	case state == "" || state == readOnly || state == unloggedOnStandby:
 		db.pool.Reset()
 	}
 	return pgerr.Explain(err)
