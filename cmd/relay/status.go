@@ -149,7 +149,7 @@ func stateOf(s admin.Status, now time.Time) string {
 	}
 	return map[string]string{
 		"never_served": "NEVER SERVED", "no_relay": "NO RELAY", "stalled": "STALLED", "paused": "PAUSED",
-		"dead": "DEAD LETTERS", "retrying": "RETRYING",
+		"dead": "DEAD LETTERS", "retrying": "RETRYING", "halted": "HALTED", "hidden_rows": "HIDDEN ROWS",
 	}[s.Problems[0].Kind]
 }
 

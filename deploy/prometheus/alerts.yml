@@ -33,7 +33,23 @@ groups:
         annotations:
           summary: The broker keeps turning down messages for {{ $labels.destination }}. Run relay status.
 
-      # In these two cases there is no backlog figure to go by.
+      - alert: OutboxStalled
+        expr: max by (namespace, job, destination) (outbox_relay_halted) == 1
+        for: 1m
+        labels: {severity: critical, cause: halted}
+        annotations:
+          summary: A relay for {{ $labels.destination }} has halted to keep its guarantees. Run relay doctor.
+
+      # In these three cases there is no backlog figure to go by.
+      - alert: OutboxStalled
+        expr: |
+          max by (namespace, job, destination) (avg_over_time(outbox_relay_backlog_up[5m])) < 0.75
+          and max by (namespace, job, destination) (outbox_relay_database_up) == 1
+        for: 5m
+        labels: {severity: critical, cause: unmeasured}
+        annotations:
+          summary: No relay for {{ $labels.destination }} can measure the backlog. Read a relay's log.
+
       - alert: OutboxStalled
         expr: max by (namespace, job, destination) (outbox_relay_database_up) == 0
         for: 3m

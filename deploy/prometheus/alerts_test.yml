@@ -71,6 +71,28 @@ tests:
           - exp_labels: {destination: gone, job: shop, severity: critical, cause: no_relay}
             exp_annotations: {summary: No relay for gone answers scrapes.}
 
+  - name: a halt, and a backlog query that fails always or often, but not once
+    interval: 1m
+    input_series:
+      - {series: 'outbox_relay_halted{destination="halted"}', values: 1+0x10}
+      - {series: 'outbox_relay_halted{destination="once"}', values: 0+0x10}
+      - {series: 'outbox_relay_backlog_up{destination="always"}', values: 0+0x10}
+      - {series: 'outbox_relay_backlog_up{destination="often"}', values: 0 1 0 0 1 0 1 0 0 1 1}
+      - {series: 'outbox_relay_backlog_up{destination="once"}', values: 1 1 1 0 1+0x6}
+      - {series: 'outbox_relay_database_up{destination="always"}', values: 1+0x10}
+      - {series: 'outbox_relay_database_up{destination="often"}', values: 1+0x10}
+      - {series: 'outbox_relay_database_up{destination="once"}', values: 1+0x10}
+    alert_rule_test:
+      - eval_time: 9m
+        alertname: OutboxStalled
+        exp_alerts:
+          - exp_labels: {destination: halted, severity: critical, cause: halted}
+            exp_annotations: {summary: A relay for halted has halted to keep its guarantees. Run relay doctor.}
+          - exp_labels: {destination: always, severity: critical, cause: unmeasured}
+            exp_annotations: {summary: No relay for always can measure the backlog. Read a relay's log.}
+          - exp_labels: {destination: often, severity: critical, cause: unmeasured}
+            exp_annotations: {summary: No relay for often can measure the backlog. Read a relay's log.}
+
   - name: a backlog that grows, counted once, but not a burst, a small one or scheduled rows
     interval: 1m
     input_series:

@@ -46,7 +46,7 @@ type Status struct {
 
 // Problem is something about a destination that needs an operator.
 type Problem struct {
-	// Kind is never_served, no_relay, paused, stalled, dead or retrying.
+	// Kind is never_served, no_relay, paused, stalled, dead, retrying, halted, hidden_rows, no_route or pushed_back.
 	Kind string `json:"kind"`
 	Text string `json:"text"`
 	Next string `json:"next"` // what to do
@@ -65,6 +65,13 @@ func (a *Admin) Status(ctx context.Context, destination string) (*Overview, erro
 			return nil, err
 		}
 	}
+	if len(names) == 0 { // perhaps because row-level security hides them
+		if problems, err := a.hazardProblems(ctx, "default"); err != nil {
+			return nil, err
+		} else if len(problems) > 0 {
+			names = []string{"default"}
+		}
+	}
 
 	measures, now, served, err := a.Measure(ctx, names)
 	if err != nil {
@@ -74,6 +81,11 @@ func (a *Admin) Status(ctx context.Context, destination string) (*Overview, erro
 	for i, name := range names {
 		s := newStatus(name, &measures[i])
 		s.findProblems(now, served)
+		hazards, err := a.hazardProblems(ctx, name)
+		if err != nil {
+			return nil, err
+		}
+		s.Problems = append(append(hazards, s.Problems...), retryProblems(name, &measures[i])...)
 		overview.Destinations = append(overview.Destinations, s)
 	}
 	return overview, nil

@@ -122,6 +122,8 @@ func (t *Trace) whyUnconfirmed() (why, next string) {
 		return "it is not due until " + term.Time(m.DeliverAt), ""
 	case t.Relays == 0:
 		return "no relay is connected for its destination", "start `relay run` with RELAY_DESTINATION=" + term.Word(m.Destination)
+	case m.Status == "retrying" && t.RouteDeadline.After(t.Now):
+		return "it waits for its missing route, until " + term.Time(t.RouteDeadline), "create the route, and the relay sends it within seconds"
 	case m.Status == "retrying":
 		return "its next attempt is in " + term.Duration(t.NextAttemptAt.Sub(t.Now)), "mend the cause; `relay retry " + target + "` skips the wait"
 	case m.Status == "held":

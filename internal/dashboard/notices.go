@@ -65,6 +65,8 @@ func (d *Dashboard) outage(s *admin.Status, state engine.State) []notice {
 	switch stalled := problemText(s, "stalled"); {
 	case !state.DatabaseUp:
 		n.Title, n.Advice = "PostgreSQL is down or out of reach.", "Nothing is sent until it answers. The relay keeps trying."
+	case state.Halted:
+		n.Title, n.Advice = "The relay has halted to keep its guarantees.", waiting+"`relay doctor` names the cause and the remedy."
 	case state.SinkBlocked:
 		n.Title, n.Advice = "The broker has blocked publishers.", waiting+"Check its memory and disk."
 	case !state.SinkUp:

@@ -105,6 +105,9 @@ func TestAHealthyDatabasePassesAndIsLeftAlone(t *testing.T) {
 		require.NoError(t, server.Stop())
 		require.NoError(t, server.Start(t.Context()))
 		assert.Regexp(t, `^warning: fsync is off.*\nwarning: full_page_writes is off.*\nwarning: synchronous_commit is off, .*$`, said(t, p, "durability"))
+		onNeon := p // as far as the doctor can tell
+		onNeon.Database.URL += "&neon.tenant_id=1"
+		assert.NotContains(t, said(t, onNeon, "durability"), "fsync")
 		assert.Regexp(t, `^warning: autovacuum is off,`, said(t, p, "bloat"))
 		assert.Regexp(t, `^warning: the relay only polls.* Set max_prepared_transactions = 0`, said(t, p, "listen"))
 

@@ -37,9 +37,8 @@ func (e *exam) schema(ctx context.Context, x outboxdb.Exam) error {
 	} else if err != nil {
 		return err
 	}
-	if schema.SequenceCache != 1 {
-		e.fail("ALTER TABLE outbox.messages ALTER seq SET CACHE 1;",
-			"the sequence has CACHE %d, which breaks key order, so the relay sends nothing", schema.SequenceCache)
+	if err := e.hazards(ctx, x); err != nil {
+		return err
 	}
 	for _, trigger := range schema.DisabledTriggers {
 		e.warn("ALTER TABLE outbox.messages ENABLE ALWAYS TRIGGER "+trigger+";", "the trigger %s is disabled, so %s", trigger, map[string]string{

@@ -100,8 +100,13 @@ func (d *dispatcher) run(life lifetimes, connected func()) error {
 		if errors.Is(err, migrate.ErrOutdated) {
 			return err
 		}
+		if errors.Is(err, outboxdb.ErrHalted) {
+			d.halt(err)
+			continue
+		}
 		d.monitor.report(partDatabase, err)
 		if err == nil {
+			d.monitor.report(partOutbox, nil)
 			connected()
 			d.notePause(poll.Paused)
 			err = d.checkSink()
@@ -188,6 +193,7 @@ func (d *dispatcher) pollFromValidFloors(ctx context.Context) (*outboxdb.Poll, e
 			return poll, d.passSlowWriters(ctx)
 		}
 		if d.floor.epoch == "" {
+			d.prepared = false // which looks for rows that the sequence has fallen behind
 			d.monitor.log.Info("the database restarted or its sequence went back; scanning from the start")
 		}
 	}
@@ -203,6 +209,16 @@ func (d *dispatcher) passSlowWriters(ctx context.Context) error {
 		d.floor.pass(ids)
 	}
 	return err
+}
+
+// halt waits for a hazard to be mended. The floors may have passed rows that it hid.
+func (d *dispatcher) halt(hazard error) {
+	d.floor.forget()
+	d.sharedFloors.Store(new(d.floor.lanes))
+	d.monitor.report(partDatabase, nil)
+	d.monitor.report(partOutbox, hazard)
+	_ = d.checkSink() // it reports by itself
+	d.backOff()
 }
 
 func (d *dispatcher) notePause(paused bool) {

@@ -19,12 +19,14 @@ type part string
 
 const (
 	partDatabase part = "database"
+	partOutbox   part = "outbox" // it has a hazard
 	partBroker   part = "broker"
 	partDelivery part = "delivery"
 
 	// These do not keep messages from flowing.
 	partRetries  part = "retries"
 	partListener part = "listener"
+	partBacklog  part = "backlog"
 	partLocks    part = "locks"
 )
 
@@ -124,7 +126,7 @@ func (m *monitor) ready() error {
 		return errors.New("the relay has stopped")
 	}
 	var problems []error
-	for _, p := range []part{partDatabase, partBroker, partDelivery} {
+	for _, p := range []part{partDatabase, partOutbox, partBroker, partDelivery} {
 		if err := m.trouble[p]; err != nil {
 			problems = append(problems, fmt.Errorf("%s: %w", p, err))
 		}

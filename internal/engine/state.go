@@ -17,7 +17,7 @@ import (
 type State struct {
 	Destination string
 
-	DatabaseUp, SinkUp, SinkBlocked, Listening, Paused bool
+	DatabaseUp, SinkUp, SinkBlocked, Listening, Paused, Halted bool
 
 	Publishes [sinks.PushedBack + 1]uint64 // by outcome
 	Settled   map[rules.Status]uint64
@@ -60,6 +60,7 @@ func (e *Engine) State() (copied State) {
 	e.monitor.update(func(s *State) {
 		copied = *s
 		copied.Settled, copied.Latency.Within, copied.BatchRows.Within = maps.Clone(s.Settled), slices.Clone(s.Latency.Within), slices.Clone(s.BatchRows.Within)
+		copied.Halted = e.monitor.trouble[partOutbox] != nil
 		broker := e.monitor.trouble[partBroker]
 		copied.DatabaseUp, copied.SinkUp, copied.SinkBlocked = e.monitor.trouble[partDatabase] == nil, broker == nil, errors.Is(broker, sinks.ErrBlocked)
 	})
@@ -84,6 +85,7 @@ func (e *Engine) Backlog() (outboxdb.Backlog, error) {
 		ctx, cancel := context.WithTimeout(context.Background(), 3*time.Second)
 		defer cancel()
 		c.backlog, c.err = e.db.Backlog(ctx, *e.dispatcher.sharedFloors.Load())
+		e.monitor.report(partBacklog, c.err)
 		c.freshUntil = time.Now().Add(min(50*time.Since(start), 10*time.Second))
 	}
 	return c.backlog, c.err

@@ -30,6 +30,8 @@ func New(e *engine.Engine) prometheus.Collector {
 	describe("sink_blocked", "Whether the broker has blocked publishers.")
 	describe("listening", "Whether notifications are in use, beside polling.")
 	describe("paused", "Whether an operator has paused the destination.")
+	describe("halted", "Whether the relay sends nothing because it could not keep its guarantees on this database.")
+	describe("backlog_up", "Whether the backlog could be measured.")
 	describe("backlog_messages", "Unfinished rows by status. Large counts are estimated (pending) or capped (others).", "status")
 	describe("oldest_pending_seconds", "Age of the oldest row that could be sent now. Scheduled, retrying, held and dead rows do not count.")
 	describe("oldest_retrying_seconds", "Age of the oldest row that the broker keeps refusing or pushing back.")
@@ -64,14 +66,16 @@ func (c *collector) Collect(ch chan<- prometheus.Metric) {
 		}
 		ch <- prometheus.MustNewConstHistogram(c.descriptions[name], h.Within[len(h.Bounds)], h.Sum, buckets)
 	}
+	backlog, err := c.engine.Backlog()
 	for name, on := range map[string]bool{
 		"database_up": s.DatabaseUp, "sink_up": s.SinkUp, "sink_blocked": s.SinkBlocked, "listening": s.Listening, "paused": s.Paused,
+		"halted": s.Halted, "backlog_up": err == nil,
 	} {
 		gauge(name, map[bool]float64{true: 1}[on])
 	}
 
 	// The backlog is left out when the database does not answer, since an old figure would mislead.
-	if backlog, err := c.engine.Backlog(); err == nil {
+	if err == nil {
 		for status, n := range backlog.Rows {
 			gauge("backlog_messages", float64(n), status)
 		}

@@ -114,6 +114,10 @@ func (s Store) toggle(ctx context.Context, sql, destination string, by Operator)
 	if destination == "" {
 		return false, Invalid("name a destination")
 	}
+	const maxDestination = 255
+	if sql == pauseSQL && len(destination) > maxDestination {
+		return false, Invalid("the destination has %d bytes, over the limit of %d", len(destination), maxDestination)
+	}
 	if err := cmp.Or(CheckText(destination), by.Check("")); err != nil {
 		return false, err
 	}

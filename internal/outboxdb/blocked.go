@@ -50,7 +50,7 @@ func (s Store) BlockedKeys(ctx context.Context, destination string, limit int) (
 	err = s.read(ctx, func(b *pgx.Batch) {
 		for i := range keys {
 			k := &keys[i]
-			queueBlocker(b, k.Destination, k.Key, listStart.seq, &k.Blocker)
+			queueBlocker(b, k.Destination, k.Key, listStart.seq, &k.Blocker, "retrying", "dead")
 			queueHeld(b, k.Destination, k.Key, 0, &k.Held)
 		}
 	})
@@ -62,23 +62,25 @@ func ofKey(status string) string {
 		WHERE destination = @destination AND status = '` + status + `' AND lane = ` + keyLane + ` AND key = @key::text`
 }
 
-// queueBlocker finds the key's first retrying or dead message before a seq.
-func queueBlocker(b *pgx.Batch, destination, key string, before int64, blocker **Message) {
-	for _, status := range []string{"retrying", "dead"} {
+// queueBlocker finds the key's first message before a seq, in the first of the statuses that has one.
+// Retrying goes before dead, because relays that skip dead messages still wait for retrying ones.
+func queueBlocker(b *pgx.Batch, destination, key string, before int64, blocker **Message, statuses ...string) {
+	for _, status := range statuses {
 		m := &Message{}
 		eachRow(b.Queue(`SELECT `+messageColumns+ofKey(status)+` AND seq < @seq ORDER BY seq LIMIT 1`,
 			pgx.NamedArgs{"destination": destination, "key": key, "seq": before}), m.fields(), func() {
-			if *blocker == nil || m.Seq < (*blocker).Seq {
+			if *blocker == nil {
 				*blocker = m
 			}
 		})
 	}
 }
 
-// queueHeld counts the key's held messages after a seq.
+// queueHeld counts the key's held messages after a seq, up to the next retrying one, which holds the rest.
 func queueHeld(b *pgx.Batch, destination, key string, after int64, held *Count) {
 	var n int64
-	eachRow(b.Queue(`SELECT count(*) FROM (SELECT`+ofKey("held")+` AND seq > @seq ORDER BY seq LIMIT @limit) capped`,
+	eachRow(b.Queue(`SELECT count(*) FROM (SELECT`+ofKey("held")+` AND seq > @seq AND seq < coalesce(
+		(SELECT seq`+ofKey("retrying")+` AND seq > @seq AND @seq > 0 ORDER BY seq LIMIT 1), 9223372036854775807) ORDER BY seq LIMIT @limit) capped`,
 		pgx.NamedArgs{"destination": destination, "key": key, "seq": after, "limit": heldCap + 1}),
 		[]any{&n}, func() { *held = capped(n, heldCap) })
 }

@@ -48,6 +48,7 @@ type Measure struct {
 	Waited      map[string]time.Duration // the longest wait among the rows counted, by unfinished status
 	BlockedKeys Count
 	LastSent    time.Time
+	Retries     Retries
 	// UnfinishedRate is how many of the unfinished rows were written a second, over the last minute.
 	UnfinishedRate float64
 	// In the last Window, a minute at most, Sent rows were sent, and Written of
@@ -69,6 +70,7 @@ func (s Store) Measure(ctx context.Context, destinations []string) (measures []M
 		for i, destination := range destinations {
 			measures[i].queueCounts(b, destination)
 			measures[i].queueSent(b, destination)
+			measures[i].Retries.queue(b, destination)
 			measures[i].queueService(b, destination)
 		}
 	})

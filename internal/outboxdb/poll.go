@@ -53,10 +53,7 @@ type PollRequest struct {
 	Writers bool
 }
 
-const sequenceSQL = `
-	SELECT coalesce(%s, ''), CASE WHEN is_called THEN last_value ELSE last_value - 1 END,
-	       (SELECT seqcache FROM pg_sequence WHERE seqrelid = 'outbox.messages_seq_seq'::regclass)
-	FROM outbox.messages_seq_seq`
+const sequenceSQL = `SELECT coalesce(%s, ''), %s, ` + signsSQL + ` FROM outbox.messages_seq_seq`
 
 // nextval keeps this lock to the end of the top transaction. A prepared
 // transaction has no pid, but keeps its virtual id.
@@ -65,7 +62,7 @@ const writersSQL = `
 	WHERE relation = 'outbox.messages_seq_seq'::regclass AND mode = 'RowExclusiveLock'
 	  AND database = (SELECT oid FROM pg_database WHERE datname = current_database())`
 
-var pollSequenceSQL, pollLanesSQL = fmt.Sprintf(sequenceSQL, statement("epoch")), statement("poll_lanes")
+var pollSequenceSQL, pollLanesSQL = fmt.Sprintf(sequenceSQL, statement("epoch"), statement("last_seq")), statement("poll_lanes")
 
 // Poll finds each lane's first work at or above its floor. It takes no row
 // lock and no transaction id.
@@ -84,37 +81,39 @@ const giveWay = `set_config('lock_timeout', '500ms', true)`
 func (q *Queue) tryPoll(ctx context.Context, r PollRequest) (*Poll, error) {
 	var (
 		poll  Poll
-		cache int64
+		signs signs
 		found int
 	)
 	_, seqs, generations := columns(r.Floors[:])
 	err := q.transact(ctx, func(b *pgx.Batch) {
 		b.Queue(`SELECT ` + giveWay)
-		oneRow(b.Queue(pollSequenceSQL), &poll.Epoch, &poll.LastSeq, &cache)
+		oneRow(b.Queue(pollSequenceSQL), &poll.Epoch, &poll.LastSeq, &signs.oddSequence, &signs.rowSecurity)
 		if r.Writers {
 			oneRow(b.Queue(writersSQL), &poll.Writers)
 		}
 		queueStillOpen(b, r.Passed, &poll.StillOpen)
 		var lane LaneState
 		var retryIn *time.Duration
+		var beyond bool
 		eachRow(b.Queue(pollLanesSQL, q.destination, seqs, generations),
-			[]any{&lane.Floor.Lane, &lane.Floor.Generation, &lane.Floor.Seq, &lane.Head, &retryIn},
+			[]any{&lane.Floor.Lane, &lane.Floor.Generation, &lane.Floor.Seq, &lane.Head, &retryIn, &beyond},
 			func() {
 				lane.RetryIn, lane.HasRetry = 0, retryIn != nil
 				if lane.HasRetry {
 					lane.RetryIn = *retryIn
 				}
 				poll.Lanes[lane.Floor.Lane] = lane
+				signs.rowsBeyond = signs.rowsBeyond || beyond
 				found++
 			})
 		oneRow(b.Queue(`SELECT EXISTS (SELECT FROM outbox.pauses WHERE destination = $1)`, q.destination), &poll.Paused)
 	})
+	if err == nil {
+		err = q.follow(ctx, signs)
+	}
 	switch {
 	case err != nil:
 		return nil, err
-	case cache != 1:
-		return nil, fmt.Errorf("the outbox's sequence has CACHE %d, which breaks key order: "+
-			"run ALTER TABLE outbox.messages ALTER seq SET CACHE 1", cache)
 	case poll.Epoch == "" || found < Lanes:
 		return nil, ErrUnprepared
 	}

@@ -1,8 +1,11 @@
 package outboxdb
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"sync/atomic"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 
@@ -13,19 +16,21 @@ import (
 // Queue is one destination's part of an outbox, as a relay works on it.
 type Queue struct {
 	*DB
-	destination string
+	destination  string
+	policiesRead atomic.Pointer[time.Time]
 }
 
 // Queue returns the view of one destination.
-func (db *DB) Queue(destination string) *Queue { return &Queue{db, destination} }
+func (db *DB) Queue(destination string) *Queue { return &Queue{DB: db, destination: destination} }
 
 // Prepare checks the schema, and adds the destination's lanes and the epoch
 // token where they are missing. It writes nothing when they are there.
+// Like Poll, it fails with ErrHalted while a hazard forbids claims.
 func (q *Queue) Prepare(ctx context.Context) error {
 	if err := migrate.CheckAs(ctx, q.pool, DefaultSchema, q.schema); err != nil {
 		return q.failed(err)
 	}
-	return q.transact(ctx, func(b *pgx.Batch) {
+	err := q.transact(ctx, func(b *pgx.Batch) {
 		b.Queue(`INSERT INTO outbox.epoch SELECT WHERE NOT EXISTS (SELECT FROM outbox.epoch) ON CONFLICT DO NOTHING`)
 		b.Queue(`
 			INSERT INTO outbox.lanes (destination, lane)
@@ -33,6 +38,11 @@ func (q *Queue) Prepare(ctx context.Context) error {
 			WHERE NOT EXISTS (SELECT FROM outbox.lanes WHERE destination = $1::text AND lane = n)
 			ON CONFLICT DO NOTHING`, q.destination, Lanes)
 	})
+	const notAllowed = "42501" // which is also how row-level security refuses
+	if err != nil && SQLState(err) != notAllowed {
+		return err
+	}
+	return cmp.Or(q.check(ctx), err)
 }
 
 const spendSQL = `UPDATE outbox.messages SET status = 'unconfirmed', closed_at = statement_timestamp()

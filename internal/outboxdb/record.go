@@ -33,7 +33,8 @@ type Record struct {
 type Past struct {
 	Service
 	Now, FirstSentAt, NextAttemptAt time.Time
-	Failures                        []byte // as JSON
+	RouteDeadline                   time.Time // while it waits for a missing route
+	Failures                        []byte    // as JSON
 	Actions                         []Action
 	actionIDs                       []int64
 }
@@ -43,7 +44,7 @@ const recordSQL = `
 	SELECT ` + messageColumns + `, coalesce(exchange, ''), coalesce(type, ''), coalesce(content_type, ''), headers::text,
 	       substr(coalesce(substr(payload_binary, 1, $3), convert_to(substr(payload, 1, $3), 'UTF8')), 1, $3),
 	       coalesce(octet_length(payload), octet_length(payload_binary), 0), payload_binary IS NOT NULL,
-	       now(), first_sent_at, next_attempt_at, failures::text, array_remove(action_ids, NULL)
+	       now(), first_sent_at, next_attempt_at, route_deadline, failures::text, array_remove(action_ids, NULL)
 	FROM outbox.messages WHERE id = $1 AND $2 IN ('', destination) ORDER BY id, destination LIMIT $4::int`
 
 // Records returns one for each destination that has the id, or for the one
@@ -61,7 +62,7 @@ func (s Store) Records(ctx context.Context, id, destination string) ([]Record, e
 		var r Record
 		eachRow(b.Queue(recordSQL, id, destination, MaxBody, maxDestinations), append(r.Message.fields(),
 			&r.Exchange, &r.Type, &r.ContentType, (*[]byte)(&r.Headers), &r.Body, &r.BodyBytes, &r.Binary, instant{&r.Now},
-			instant{&r.FirstSentAt}, instant{&r.NextAttemptAt}, &r.Failures, &r.actionIDs,
+			instant{&r.FirstSentAt}, instant{&r.NextAttemptAt}, instant{&r.RouteDeadline}, &r.Failures, &r.actionIDs,
 		), func() { records = append(records, r) })
 	})
 	if err != nil || len(records) == 0 {
@@ -85,8 +86,10 @@ func (r *Record) queueContext(b *pgx.Batch) {
 		return
 	}
 	switch m.Status {
-	case "held", "pending":
-		queueBlocker(b, m.Destination, *m.Key, m.Seq, &r.HeldBy)
+	case "held":
+		queueBlocker(b, m.Destination, *m.Key, m.Seq, &r.HeldBy, "retrying", "dead")
+	case "pending": // whether a dead one holds it is for a relay to say
+		queueBlocker(b, m.Destination, *m.Key, m.Seq, &r.HeldBy, "retrying")
 	case "retrying", "dead":
 		queueHeld(b, m.Destination, *m.Key, m.Seq, &r.Holds)
 	}

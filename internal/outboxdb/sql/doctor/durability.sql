@@ -1,5 +1,6 @@
 -- The columns of Durability, for the schema $1.
-SELECT current_setting('fsync')::bool, current_setting('full_page_writes')::bool,
+-- Neon runs without fsync, since a commit waits for its own storage service instead.
+SELECT current_setting('fsync')::bool OR neon, current_setting('full_page_writes')::bool OR neon,
        (SELECT setting = 'off' AND source NOT IN ('global', 'database', 'user', 'database user')
         FROM pg_settings WHERE name = 'synchronous_commit'),
        EXISTS (SELECT FROM pg_class WHERE relname = 'messages' AND relnamespace = to_regnamespace(quote_ident($1)) AND relpersistence = 'u'),
@@ -14,3 +15,4 @@ SELECT current_setting('fsync')::bool, current_setting('full_page_writes')::bool
              WHERE setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database()))
                AND setting ~* '^synchronous_commit=(off|false|no|0)$'
              ORDER BY 1 LIMIT 10)
+FROM (SELECT coalesce(current_setting('neon.tenant_id', true), '') <> '' AS neon) host

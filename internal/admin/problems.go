@@ -1,0 +1,40 @@
+package admin
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
+	"github.com/outboxrelay/outbox-relay/internal/term"
+)
+
+// hazardProblems names what halts a destination's relays, or hides rows from this role.
+func (a *Admin) hazardProblems(ctx context.Context, destination string) ([]Problem, error) {
+	hazards, err := a.Hazards(ctx, destination)
+	problems := []Problem{}
+	for _, h := range hazards {
+		if h.Halts {
+			problems = append(problems, Problem{"halted", h.Problem(), h.Remedy()})
+		} else if h.Blinds {
+			problems = append(problems, Problem{"hidden_rows", h.Problem(), h.Remedy()})
+		}
+	}
+	return problems, err
+}
+
+// retryProblems tells of the retrying rows whose attempts stand still.
+func retryProblems(destination string, m *outboxdb.Measure) (problems []Problem) {
+	list := "`relay list --destination " + term.Word(destination) + " --status retrying`"
+	count := func(n int64) Count { return Count{N: n, Capped: m.Counts["retrying"].Capped} }
+	if n := m.Retries.AwaitingRoute; n > 0 {
+		problems = append(problems, Problem{"no_route", fmt.Sprintf("%s waiting for a missing route", count(n)),
+			"create the route that " + list + " names, and they go within seconds"})
+	}
+	if r := m.Retries; r.PushedBackFor >= time.Minute {
+		problems = append(problems, Problem{"pushed_back",
+			fmt.Sprintf("%s pushed back by the broker, and one has waited %s", count(r.PushedBack), term.Duration(r.PushedBackFor)),
+			"these never die, so mend the cause that " + list + " names"})
+	}
+	return problems
+}

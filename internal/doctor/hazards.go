@@ -1,0 +1,19 @@
+package doctor
+
+import (
+	"context"
+
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
+)
+
+func (e *exam) hazards(ctx context.Context, x outboxdb.Exam) error {
+	hazards, err := x.Hazards(ctx, e.Destination)
+	for _, h := range hazards {
+		if h.Halts {
+			e.fail(h.Remedy(), "%s", h.Problem())
+		} else {
+			e.warn(h.Remedy(), "%s", h.Problem())
+		}
+	}
+	return err
+}

@@ -1,0 +1,2 @@
+-- About when a row got its seq.
+greatest(created_at, deliver_at)
