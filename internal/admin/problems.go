@@ -1,7 +1,6 @@
 package admin
 
 import (
-	"context"
 	"fmt"
 	"time"
 
@@ -10,8 +9,7 @@ import (
 )
 
 // hazardProblems names what halts a destination's relays, or hides rows from this role.
-func (a *Admin) hazardProblems(ctx context.Context, destination string) ([]Problem, error) {
-	hazards, err := a.Hazards(ctx, destination)
+func hazardProblems(hazards []outboxdb.Hazard) []Problem {
 	problems := []Problem{}
 	for _, h := range hazards {
 		if h.Halts {
@@ -20,7 +18,7 @@ func (a *Admin) hazardProblems(ctx context.Context, destination string) ([]Probl
 			problems = append(problems, Problem{"hidden_rows", h.Problem(), h.Remedy()})
 		}
 	}
-	return problems, err
+	return problems
 }
 
 // retryProblems tells of the retrying rows whose attempts stand still.

@@ -65,12 +65,9 @@ func (a *Admin) Status(ctx context.Context, destination string) (*Overview, erro
 			return nil, err
 		}
 	}
-	if len(names) == 0 { // perhaps because row-level security hides them
-		if problems, err := a.hazardProblems(ctx, "default"); err != nil {
-			return nil, err
-		} else if len(problems) > 0 {
-			names = []string{"default"}
-		}
+	looksEmpty := len(names) == 0 // perhaps because row-level security hides everything
+	if looksEmpty {
+		names = []string{"default"}
 	}
 
 	measures, now, served, err := a.Measure(ctx, names)
@@ -81,9 +78,9 @@ func (a *Admin) Status(ctx context.Context, destination string) (*Overview, erro
 	for i, name := range names {
 		s := newStatus(name, &measures[i])
 		s.findProblems(now, served)
-		hazards, err := a.hazardProblems(ctx, name)
-		if err != nil {
-			return nil, err
+		hazards := hazardProblems(measures[i].Hazards)
+		if looksEmpty && len(hazards) == 0 {
+			break
 		}
 		s.Problems = append(append(hazards, s.Problems...), retryProblems(name, &measures[i])...)
 		overview.Destinations = append(overview.Destinations, s)

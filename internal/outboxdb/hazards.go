@@ -88,19 +88,16 @@ func (db *DB) hazards(ctx context.Context, send sender, destination string, asRe
 	return hazards, s, err
 }
 
-// Hazards returns those of a destination.
-func (s Store) Hazards(ctx context.Context, destination string) ([]Hazard, error) {
-	hazards, _, err := s.db.hazards(ctx, s.read, destination, false)
-	return hazards, err
+// run is the sender of an open transaction.
+func (tx *transaction) run(ctx context.Context, queue func(*pgx.Batch)) error {
+	b := &pgx.Batch{}
+	queue(b)
+	return tx.send(ctx, b)
 }
 
 // Hazards returns those of a destination.
 func (x Exam) Hazards(ctx context.Context, destination string) ([]Hazard, error) {
-	hazards, _, err := x.tx.db.hazards(ctx, func(ctx context.Context, queue func(*pgx.Batch)) error {
-		b := &pgx.Batch{}
-		queue(b)
-		return x.tx.send(ctx, b)
-	}, destination, false)
+	hazards, _, err := x.tx.db.hazards(ctx, x.tx.run, destination, false)
 	return hazards, err
 }
 

@@ -49,6 +49,7 @@ type Measure struct {
 	BlockedKeys Count
 	LastSent    time.Time
 	Retries     Retries
+	Hazards     []Hazard
 	// UnfinishedRate is how many of the unfinished rows were written a second, over the last minute.
 	UnfinishedRate float64
 	// In the last Window, a minute at most, Sent rows were sent, and Written of
@@ -63,7 +64,10 @@ var pendingRateSQL, newestFinalSQL, waitingSince = statement("pending_rate"), st
 // and up to 100 destinations that have ever had a relay.
 func (s Store) Measure(ctx context.Context, destinations []string) (measures []Measure, now time.Time, served []string, err error) {
 	measures = make([]Measure, len(destinations))
-	err = s.read(ctx, func(b *pgx.Batch) {
+	ctx, cancel := context.WithTimeout(ctx, storeTimeout)
+	defer cancel()
+	tx, err := s.db.open(ctx, oneSnapshot, time.Minute, func(b *pgx.Batch) {
+		b.Queue(planByValues)
 		var name string
 		oneRow(b.Queue(`SELECT now()`), instant{&now})
 		eachRow(b.Queue(destinationsIn("lanes", `true`), maxDestinations), []any{&name}, func() { served = append(served, name) })
@@ -74,7 +78,14 @@ func (s Store) Measure(ctx context.Context, destinations []string) (measures []M
 			measures[i].queueService(b, destination)
 		}
 	})
-	return measures, now, served, err
+	if err != nil {
+		return nil, now, nil, Advise(err)
+	}
+	defer tx.End(ctx)
+	for i := 0; i < len(destinations) && err == nil; i++ {
+		measures[i].Hazards, _, err = s.db.hazards(ctx, tx.run, destinations[i], false)
+	}
+	return measures, now, served, Advise(err)
 }
 
 func (m *Measure) queueCounts(b *pgx.Batch, destination string) {

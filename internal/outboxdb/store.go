@@ -29,9 +29,15 @@ func (invalidError) Is(target error) bool { return target == ErrInvalid }
 // Invalid makes an error that matches ErrInvalid.
 func Invalid(format string, args ...any) error { return invalidError{fmt.Errorf(format, args...)} }
 
+const (
+	storeTimeout = 90 * time.Second
+	oneSnapshot  = `BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY`
+	planByValues = `SET LOCAL plan_cache_mode = auto` // a filter's values decide its plan
+)
+
 // read uses one snapshot, so that a row which moves between statements shows once.
 func (s Store) read(ctx context.Context, queue func(*pgx.Batch)) error {
-	return s.transact(ctx, `BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY`, queue)
+	return s.transact(ctx, oneSnapshot, queue)
 }
 
 func (s Store) write(ctx context.Context, queue func(*pgx.Batch)) error {
@@ -41,10 +47,10 @@ func (s Store) write(ctx context.Context, queue func(*pgx.Batch)) error {
 // transact sends a whole transaction at once, so an operator's stopped
 // terminal cannot leave a lane locked.
 func (s Store) transact(ctx context.Context, begin string, queue func(*pgx.Batch)) error {
-	ctx, cancel := context.WithTimeout(ctx, 90*time.Second)
+	ctx, cancel := context.WithTimeout(ctx, storeTimeout)
 	defer cancel()
 	return Advise(s.db.atOnce(ctx, begin, time.Minute, func(b *pgx.Batch) {
-		b.Queue(`SET LOCAL plan_cache_mode = auto`) // a filter's values decide its plan
+		b.Queue(planByValues)
 		queue(b)
 	}))
 }
