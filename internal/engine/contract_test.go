@@ -150,6 +150,11 @@ var clauses = map[string]func(*contract){
 		c.Equal("late b", names(&outboxdb.Claim{Found: page}))
 		c.False(page.Wanted)
 	},
+	"a read is void once the sequence has gone back": func(c *contract) {
+		c.insert(given{name: "a"})
+		c.Equal("a", names(c.peek(outboxdb.Request{Read: outboxdb.Read{LastSeq: 1}})))
+		c.True(c.peek(outboxdb.Request{Read: outboxdb.Read{LastSeq: 2}}).Stale)
+	},
 	"a look says that someone waits for a lane": func(c *contract) {
 		claim, reopened := c.claim(outboxdb.Request{}), make(chan error)
 		go func() { reopened <- c.Reopen(c.ctx, 0, nil) }()

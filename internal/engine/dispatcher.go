@@ -272,7 +272,8 @@ func (d *dispatcher) startWorker(group []int, poll *outboxdb.Poll, stay bool) *w
 	w := new(d.template)
 	w.stay, w.settled = stay, d.floor.settled
 	r := &w.request
-	r.Epoch, r.Passed, r.Rows, r.Bytes = d.floor.epoch, d.floor.passedIDs(), d.pace.rows(w.batchSize), d.batchBytes
+	r.Epoch, r.Passed, r.LastSeq = d.floor.epoch, d.floor.passedIDs(), d.floor.lastSeq
+	r.Rows, r.Bytes = d.pace.rows(w.batchSize), d.batchBytes
 	for _, lane := range group {
 		cursors := d.lanes.cursors[lane].open(&d.floor, lane, poll.Lanes[lane].Head, max(1, r.Rows/len(group)))
 		w.cursors, r.Floors, r.Cursors = append(w.cursors, cursors), append(r.Floors, d.floor.lanes[lane]), append(r.Cursors, cursors.list...)

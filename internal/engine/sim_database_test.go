@@ -106,7 +106,6 @@ func (n *simNode) Claim(ctx context.Context, r outboxdb.Request) (*outboxdb.Clai
 	})
 	if claim.Lanes = c.lanes; err == nil {
 		claim.Found, err = c.Look(ctx, r.Read)
-		claim.Wanted = false
 	}
 	if err != nil {
 		c.End(ctx)
@@ -118,7 +117,7 @@ func (c *simClaim) Look(ctx context.Context, r outboxdb.Read) (page outboxdb.Fou
 	w := c.world
 	var ended error
 	err = c.statements(ctx, "read", c.lane, func() { page = w.read(c.lanes, r) }, func() {
-		if len(w.stillOpen(r.Passed)) < len(r.Passed) {
+		if len(w.stillOpen(r.Passed)) < len(r.Passed) || w.lastSeq < r.LastSeq {
 			page = outboxdb.Found{Stale: true}
 		}
 	}, func() {

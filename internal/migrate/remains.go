@@ -32,17 +32,17 @@ func created(kind *regexp.Regexp, files ...file) (names []string) {
 // hasTables reports whether the schema has the tables of the first file. It
 // fails if it has only some of them, which no migration mends.
 func hasTables(ctx context.Context, q Querier, schema string, first file) (bool, error) {
-	var missing []string
+	var missing string // not an array, which database/sql cannot scan
 	tables := created(createsTable, first)
-	err := q.QueryRow(ctx, `SELECT ARRAY(SELECT $1::text || '.' || name FROM unnest($2::text[]) name
-		WHERE NOT EXISTS (SELECT FROM pg_catalog.pg_tables WHERE schemaname = $1::text AND tablename = name) ORDER BY name)`,
+	err := q.QueryRow(ctx, `SELECT coalesce(string_agg($1::text || '.' || name, ', ' ORDER BY name), '') FROM unnest($2::text[]) name
+		WHERE NOT EXISTS (SELECT FROM pg_catalog.pg_tables WHERE schemaname = $1::text AND tablename = name)`,
 		pgx.QueryExecModeExec, schema, tables).Scan(&missing)
-	if err != nil || len(missing) == len(tables) {
+	if err != nil || strings.Count(missing, schema+".") == len(tables) {
 		return false, err
 	}
-	if len(missing) > 0 {
+	if missing != "" {
 		return false, fmt.Errorf("%w: it lacks %s, but has others of that schema's tables; restore what is missing or, "+
-			"if all that is left may go, run `DROP SCHEMA %s CASCADE` and migrate again", ErrOutdated, strings.Join(missing, ", "), schema)
+			"if all that is left may go, run `DROP SCHEMA %s CASCADE` and migrate again", ErrOutdated, missing, schema)
 	}
 	return true, nil
 }

@@ -83,9 +83,6 @@ func (q *Queue) Claim(ctx context.Context, r Request) (*Claim, error) {
 	return claim, nil
 }
 
-// Whoever waits for a lane holds this lock: see waitForLane.
-const wantedSQL = `SELECT CASE WHEN pg_try_advisory_lock_shared($1, $2) THEN NOT pg_advisory_unlock_shared($1, $2) ELSE true END`
-
 // waitForLane locks a lane, and first asks the claims that stay for more rows to
 // end. If they miss that, they end within their own time.
 func waitForLane(b *pgx.Batch, destination string, lane int) {
@@ -97,7 +94,6 @@ func waitForLane(b *pgx.Batch, destination string, lane int) {
 func (c *openClaim) Look(ctx context.Context, read Read) (Found, error) {
 	reader, b := newReader(read), &pgx.Batch{}
 	reader.queue(b, c.destination)
-	oneRow(b.Queue(wantedSQL, lockSpace, lockLanesWanted), &reader.Wanted)
 	if err := c.send(ctx, b); err != nil {
 		return Found{}, err
 	}

@@ -31,6 +31,8 @@ type Read struct {
 	Retries []int
 	// Passed names the open transactions whose rows may lie below the cursors.
 	Passed []uint64
+	// LastSeq is the poll's, which the sequence must not have gone back behind.
+	LastSeq int64
 
 	// The limits of the whole read, which one row alone may exceed.
 	Rows  int
@@ -50,7 +52,8 @@ type Found struct {
 	// Wanted means that someone waits for a lane.
 	Wanted bool
 	// TooLarge means that the first row is over the read's Largest. Stale means that
-	// a passed transaction has ended, or that a row changed. Either way there are no rows.
+	// a passed transaction has ended, the sequence went back or a row changed. Either way
+	// there are no rows.
 	TooLarge, Stale bool
 }
 
@@ -63,6 +66,11 @@ type Run struct {
 
 var readPendingSQL, readRetriesSQL = statement("read_pending"), statement("read_retries")
 
+// Whoever waits for a lane holds the lock $1, $2: see waitForLane.
+var afterReadSQL = `SELECT ` + statement("last_seq") + `,
+	CASE WHEN pg_try_advisory_lock_shared($1, $2) THEN NOT pg_advisory_unlock_shared($1, $2) ELSE true END
+	FROM outbox.messages_seq_seq`
+
 const readLargeSQL = `
 	SELECT r.i, m.payload, m.payload_binary, m.headers::text
 	FROM unnest($1::tid[], $2::bigint[], $3::int[]) r (place, seq, i), outbox.messages m
@@ -72,10 +80,11 @@ const readLargeSQL = `
 // even share of the bytes, so that no read can be much larger than its limit.
 type reader struct {
 	Found
-	read  Read
-	share int64
-	full  bool
-	open  []uint64 // those of the passed transactions that have not ended
+	read    Read
+	share   int64
+	full    bool
+	lastSeq int64
+	open    []uint64 // those of the passed transactions that have not ended
 
 	from  []int // for each row, the index of its cursor, or -1 for a retry
 	large []int // the rows whose content has yet to be read
@@ -130,6 +139,7 @@ func (r *reader) queue(b *pgx.Batch, destination string) {
 		limits[ordinal-1]--
 		r.Runs[ordinal-1].More = !r.take(ordinal-1) || limits[ordinal-1] == 0
 	})
+	oneRow(b.Queue(afterReadSQL, lockSpace, lockLanesWanted), &r.lastSeq, &r.Wanted)
 	queueStillOpen(b, r.read.Passed, &r.open) // after the read: what is open now was open then
 }
 
@@ -189,7 +199,7 @@ func (r *reader) result() (Found, error) {
 			return Found{}, errors.New("the database returned a lane's rows out of order")
 		}
 	}
-	if len(r.open) < len(r.read.Passed) || len(r.large) > 0 {
+	if len(r.open) < len(r.read.Passed) || r.lastSeq < r.read.LastSeq || len(r.large) > 0 {
 		return Found{Stale: true}, nil
 	}
 	for end, start := 0, 0; start < len(r.Rows); start = end {

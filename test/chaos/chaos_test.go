@@ -37,7 +37,7 @@ func TestPlantsStillFitTheSource(t *testing.T) {
 		assert.NoError(t, err, p.name)
 	}
 	for _, old := range []string{"no such line", "err"} {
-		_, err := (&edit{file: "relay/pass.go", old: old}).apply("../..")
+		_, err := (&edit{file: "internal/engine/worker.go", old: old}).apply("../..")
 		assert.ErrorContains(t, err, "instead of once")
 	}
 }
