@@ -2,26 +2,18 @@ package main
 
 import (
 	"fmt"
-	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
-	"strings"
 	"syscall"
 )
 
-// startProfile has perf record Postgres, the contender, and whatever they or the harness start next.
+// startProfile has perf record the whole machine, since a list of processes is out of date as soon as one exits.
 func (t *trial) startProfile() (stop func() error, err error) {
 	if t.profile == "" {
 		return func() error { return nil }, nil
 	}
-	postgres, err := family(t.postgres.Pid())
-	if err != nil {
-		return nil, err
-	}
-	pids := strings.ReplaceAll(strings.Trim(fmt.Sprint(slices.Concat(postgres, t.watched(), []int{os.Getpid()})), "[]"), " ", ",")
 	file := filepath.Join(t.profile, t.scenario.name+"-"+t.contender+".perf")
-	perf, err := t.workspace.Spawn("perf", exec.Command("perf", "record", "-g", "-F", "999", "-p", pids, "-o", file))
+	perf, err := t.workspace.Spawn("perf", exec.Command("perf", "record", "-g", "-F", "999", "-a", "-o", file))
 	if err != nil {
 		return nil, err
 	}

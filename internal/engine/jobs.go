@@ -42,7 +42,7 @@ func (e *Engine) startJobs(ctx context.Context, group *sync.WaitGroup) {
 	}
 	start("scheduler", e.dispatcher.newRows, j.scheduler)
 	start("rescuer", nil, j.rescuer(e.dispatcher.template.policy, e.dispatcher.sharedFloors.Load))
-	start("prober", nil, j.prober)
+	start("prober", nil, j.prober(max(c.RetryMin, c.PollInterval)))
 	start("waker", e.dispatcher.template.routes.back, j.waker(e.dispatcher.template.routes))
 	start("reaper", nil, j.reaper)
 	if c.Retention != RetainForever {

@@ -64,13 +64,15 @@ func (r *routes) takeReturned() []sinks.Route {
 }
 
 // prober has one row tried for each missing route, and uses a twenty-fifth of the time at most.
-func (j *jobs) prober(ctx context.Context) (time.Duration, error) {
-	start := time.Now()
-	n, err := j.db.ProbeRoutes(ctx, mostRoutes)
-	if n > 0 {
-		j.wake.raise()
+func (j *jobs) prober(interval time.Duration) job {
+	return func(ctx context.Context) (time.Duration, error) {
+		start := time.Now()
+		n, err := j.db.ProbeRoutes(ctx, mostRoutes)
+		if n > 0 {
+			j.wake.raise()
+		}
+		return max(interval, 25*time.Since(start)), err
 	}
-	return max(j.pollInterval, 25*time.Since(start)), err
 }
 
 // waker makes the rows of routes that are back due. If it is cut short, the next probe starts it again.

@@ -36,11 +36,13 @@ func TestRowsWithoutARouteDieOnTimeWithoutARewriteForEachAttempt(t *testing.T) {
 
 func TestRowsThatAwaitARouteHoldTheirKeysAndGoWhenAProbeDoes(t *testing.T) {
 	r := unroutedRig(t)
-	config := Config{RetryMin: time.Hour}
-	relay := r.start(config)
+	relay := r.start(Config{RetryMin: time.Hour})
 	r.awaitRows(unroutedRows-routeAllowance, `route_deadline > now() + '18 h' AND status = 'retrying'`)
 	r.exec(`INSERT INTO outbox.messages (topic, key, payload) SELECT 'other', min(key), 'behind' FROM outbox.messages WHERE route_deadline IS NOT NULL`)
 	r.awaitRows(1, `status = 'held'`)
+	relay.stop()
+	config := Config{RetryMin: 50 * time.Millisecond}
+	relay = r.start(config)
 	r.await("probes of different rows", func() bool {
 		return r.number(`SELECT count(*) FROM outbox.messages WHERE jsonb_array_length(failures) > 1 AND attempts = 1`) >= 3
 	})
