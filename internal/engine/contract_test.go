@@ -104,11 +104,11 @@ var clauses = map[string]func(*contract){
 		}{
 			{both, outboxdb.Read{}, "a b c d", false, false},
 			{[]outboxdb.Floor{{Seq: 2}}, outboxdb.Read{}, "b c", false, false},
-			{both, outboxdb.Read{Rows: 4}, "a b d", true, false},
-			{both, outboxdb.Read{Rows: 1}, "a", true, false},
-			{both, outboxdb.Read{Bytes: 30}, "a b c", true, false},
-			{both, outboxdb.Read{Bytes: 5}, "a", true, false},
-			{both, outboxdb.Read{Bytes: 5, Largest: 5}, "", true, true},
+			{both, outboxdb.Read{Limits: outboxdb.Limits{Rows: 4}}, "a b d", true, false},
+			{both, outboxdb.Read{Limits: outboxdb.Limits{Rows: 1}}, "a", true, false},
+			{both, outboxdb.Read{Limits: outboxdb.Limits{Bytes: 30}}, "a b c", true, false},
+			{both, outboxdb.Read{Limits: outboxdb.Limits{Bytes: 5}}, "a", true, false},
+			{both, outboxdb.Read{Limits: outboxdb.Limits{Bytes: 5, Largest: 5}}, "", true, true},
 		} {
 			claim := c.peek(outboxdb.Request{Floors: want.floors, Read: want.Read})
 			full := slices.ContainsFunc(claim.Runs, func(run outboxdb.Run) bool { return run.More })
@@ -121,7 +121,7 @@ var clauses = map[string]func(*contract){
 	"due retries go first, the oldest first, and take half at most": func(c *contract) {
 		c.insert(given{name: "a"}, given{name: "b", status: "retrying", retryIn: -time.Minute},
 			given{name: "c", status: "retrying", retryIn: -time.Hour}, given{name: "d", status: "retrying", retryIn: time.Hour})
-		claim := c.peek(outboxdb.Request{Read: outboxdb.Read{Rows: 2}})
+		claim := c.peek(outboxdb.Request{Read: outboxdb.Read{Limits: outboxdb.Limits{Rows: 2}}})
 		c.Equal("c a", names(claim))
 		c.True(claim.Rows[0].IsRetry && !claim.Rows[1].IsRetry)
 		c.Equal("c b", names(c.peek(outboxdb.Request{Floors: []outboxdb.Floor{{Seq: 9}}})), "retries have no floor")
@@ -142,24 +142,36 @@ var clauses = map[string]func(*contract){
 		claim := c.claim(outboxdb.Request{})
 		c.Equal("a", names(claim))
 		commit()
-		c.insert(given{name: "b"}, given{name: "c", lane: 1})
-		page, err := claim.Look(c.ctx, outboxdb.Read{
-			Cursors: []outboxdb.Cursor{{Last: 9, Rows: 9}, {Lane: 1, Last: 9, Rows: 9}}, Skip: []int64{2}, Rows: 9, Bytes: 9,
+		c.insert(given{name: "b"}, given{name: "c", lane: 1}, given{name: "d", key: "hot"})
+		page, err := claim.Look(c.ctx, outboxdb.Look{
+			Lanes: []int{0}, Skip: []int64{2}, Except: []string{c.key("hot", 0).Name}, Limits: outboxdb.Limits{Rows: 9, Bytes: 9},
 		})
 		c.NoError(err)
 		c.Equal("late b", names(&outboxdb.Claim{Found: page}))
 		c.False(page.Wanted)
 	},
+	"a lane is free until the last is claimed": func(c *contract) {
+		floors := outboxdb.ZeroFloors()
+		for _, step := range []struct {
+			floors []outboxdb.Floor
+			free   bool
+		}{{floors[1:], true}, {floors[:1], false}} {
+			c.claim(outboxdb.Request{Floors: step.floors})
+			free, err := c.AnyFree(c.ctx)
+			c.NoError(err)
+			c.Equal(step.free, free)
+		}
+	},
 	"a read is void once the sequence has gone back": func(c *contract) {
 		c.insert(given{name: "a"})
-		c.Equal("a", names(c.peek(outboxdb.Request{Read: outboxdb.Read{LastSeq: 1}})))
-		c.True(c.peek(outboxdb.Request{Read: outboxdb.Read{LastSeq: 2}}).Stale)
+		c.Equal("a", names(c.peek(outboxdb.Request{Read: outboxdb.Read{Limits: outboxdb.Limits{LastSeq: 1}}})))
+		c.True(c.peek(outboxdb.Request{Read: outboxdb.Read{Limits: outboxdb.Limits{LastSeq: 2}}}).Stale)
 	},
 	"a look says that someone waits for a lane": func(c *contract) {
 		claim, reopened := c.claim(outboxdb.Request{}), make(chan error)
 		go func() { reopened <- c.Reopen(c.ctx, 0, nil) }()
 		for deadline, wanted := time.Now().Add(patience), false; !wanted; time.Sleep(50 * time.Millisecond) {
-			page, err := claim.Look(c.ctx, outboxdb.Read{})
+			page, err := claim.Look(c.ctx, outboxdb.Look{})
 			c.NoError(err)
 			c.True(time.Now().Before(deadline), "it never did")
 			wanted = page.Wanted

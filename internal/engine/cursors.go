@@ -44,7 +44,8 @@ func (c cursors) open(f *floors, lane int, head int64, rows int) cursors {
 		if !valid || cursor.First < floor.Seq {
 			cursor.First = floor.Seq
 		}
-		if cursor.Last = cursor.First + cursorStep; cursor.Last > f.settled {
+		// A lane that is reopened at every claim, as while held rows are freed, would never get past one step.
+		if cursor.Last = cursor.First + cursorStep; cursor.Last > f.settled || (!valid && !cursor.Hot) {
 			cursor.Last = math.MaxInt64
 		}
 		if cursor.Rows = max(1, rows/4); cursor.Hot {
@@ -68,7 +69,9 @@ func (c *cursors) learn(runs []outboxdb.Run, settled int64) (heated bool) {
 		} else if !run.More {
 			cursor.First = max(cursor.First, min(settled, cursor.Last)+1)
 		}
-		if cursor.Hot && !hasMore(cursor, run) && len(run.Rows) < hotRows {
+		// One that the lane's earlier cursors left no room for would always come after them.
+		squeezed := run.More && len(run.Rows) == 0 && slices.ContainsFunc(runs[:i], func(r outboxdb.Run) bool { return len(r.Rows) > 0 })
+		if cursor.Hot && (squeezed || (!hasMore(cursor, run) && len(run.Rows) < hotRows)) {
 			list[0].First = min(list[0].First, cursor.First)
 		} else {
 			list = append(list, cursor)

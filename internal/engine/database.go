@@ -22,6 +22,7 @@ type database interface {
 type pollDatabase interface {
 	Prepare(ctx context.Context) error
 	Poll(ctx context.Context, request outboxdb.PollRequest) (*outboxdb.Poll, error)
+	AnyFree(ctx context.Context) (bool, error)
 	Transactions(ctx context.Context, writers []string) (map[string]uint64, error)
 }
 

@@ -60,6 +60,7 @@ type dispatcher struct {
 
 	prepared   bool
 	paused     bool
+	backlog    bool // the last poll saw rows that are more than a batch behind
 	pollLimit  time.Duration
 	failures   int
 	batchBytes int64
@@ -92,6 +93,10 @@ func (d *dispatcher) run(life lifetimes, connected func()) error {
 		}
 	}()
 	for d.wait() {
+		standby := d.standsBy()
+		if standby && time.Since(d.polled) < standbyPoll {
+			continue
+		}
 		armed := d.bell.armed.Load() // before the poll, or a commit between the two would be missed
 		poll, err := d.poll()
 		if d.life.accepting.Err() != nil {
@@ -115,8 +120,10 @@ func (d *dispatcher) run(life lifetimes, connected func()) error {
 			d.backOff()
 			continue
 		}
-		d.dispatch(poll)
-		d.next = time.Now().Add(d.pause(poll, armed))
+		if d.backlog = hasBacklog(poll, d.template.batchSize); !standby {
+			d.dispatch(poll)
+			d.next = time.Now().Add(d.pause(poll, armed))
+		}
 	}
 	return nil
 }
@@ -251,9 +258,9 @@ func (d *dispatcher) dispatch(poll *outboxdb.Poll) {
 	}
 	// While traffic lasts, one claim takes all calm lanes and stays. So does a
 	// relay that has found them taken, for which one try is then enough.
-	lasting := time.Since(d.sawWork) < quietTime || time.Since(d.sawRival) < 2*awakePoll
+	lasting := time.Since(d.sawWork) < quietTime || d.hasRival()
 	if lasting && d.staying == nil && d.pace.wait() == 0 && !d.template.policy.AtMostOnce {
-		if group := d.lanes.take(d.lanes.calm(wanted), outboxdb.Lanes); group != nil {
+		if group := d.lanes.take(d.lanes.calm(wanted, d.running == d.workers-1), outboxdb.Lanes); group != nil {
 			d.staying = d.startWorker(group, poll, true)
 		}
 	}
@@ -280,7 +287,8 @@ func (d *dispatcher) startWorker(group []int, poll *outboxdb.Poll, stay bool) *w
 		for _, hot := range cursors.list[1:] {
 			r.Hot = append(r.Hot, hot.Key)
 		}
-		if d.lanes.takesRetries(lane, poll.Lanes[lane]) {
+		// Retries are read first, and must not crowd out the same lane again.
+		if d.lanes.takesRetries(lane, poll.Lanes[lane]) && (lane == group[0] || !has(d.lanes.crowdedOut, group[0])) {
 			r.Retries = append(r.Retries, lane)
 		}
 	}

@@ -248,7 +248,8 @@ func TestAClaimIsEmptyOnceAPassedWriterHasEnded(t *testing.T) {
 		claim, err := db.Claim(t.Context(), outboxdb.Request{
 			Epoch: poll.Epoch, Floors: []outboxdb.Floor{{Lane: lane, Seq: 2}}, Timeout: time.Minute,
 			Read: outboxdb.Read{
-				Cursors: []outboxdb.Cursor{{Lane: lane, First: 2, Last: 9, Rows: 10}}, Passed: []uint64{ids[poll.Writers[0]]}, Rows: 10, Bytes: 1000,
+				Cursors: []outboxdb.Cursor{{Lane: lane, First: 2, Last: 9, Rows: 10}},
+				Limits:  outboxdb.Limits{Passed: []uint64{ids[poll.Writers[0]]}, Rows: 10, Bytes: 1000},
 			},
 		})
 		require.NoError(t, err)

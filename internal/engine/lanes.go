@@ -15,6 +15,8 @@ type lanes struct {
 	slow uint32
 	// behind lanes had more rows than their last claim read.
 	behind uint32
+	// crowdedOut lanes had rows of which their last claim read none.
+	crowdedOut uint32
 	// alone lanes may have a row that someone else has locked, or that takes too
 	// long to read. Each is claimed by itself, so that only that one has to wait.
 	alone uint32
@@ -42,29 +44,34 @@ func withWork(s *outboxdb.Poll) (set uint32) {
 // allLanes is the bit set of them.
 const allLanes = 1<<outboxdb.Lanes - 1
 
-// calm returns the free lanes that can all be in one claim, or none if one of them has a backlog.
-func (l *lanes) calm(wanted uint32) uint32 {
+// calm returns the free lanes that can all be in one claim. It returns none if one
+// of them has a backlog, or if it is another lane's turn for the last worker.
+func (l *lanes) calm(wanted uint32, lastWorker bool) uint32 {
 	calm := allLanes &^ (l.busy | wanted&(l.slow|l.alone))
-	if calm&wanted == 0 || calm&wanted&l.behind != 0 {
+	if calm&wanted == 0 || calm&wanted&l.behind != 0 || (lastWorker && !has(calm, l.inTurn(wanted)[0])) {
 		return 0
 	}
 	l.slow, l.alone = l.slow&^calm, l.alone&^calm
 	return calm
 }
 
-// take marks up to most of the wanted lanes busy and returns them, the longest
-// waiting first.
-func (l *lanes) take(wanted uint32, most int) []int {
-	var free []int
+// inTurn returns those of the wanted lanes that are free, the longest waiting first.
+func (l *lanes) inTurn(wanted uint32) (free []int) {
 	for lane := range outboxdb.Lanes {
 		if has(wanted&^l.busy, lane) {
 			free = append(free, lane)
 		}
 	}
+	slices.SortFunc(free, func(a, b int) int { return cmp.Compare(l.turn[a], l.turn[b]) })
+	return free
+}
+
+// take marks up to most of the wanted lanes busy and returns them, in turn.
+func (l *lanes) take(wanted uint32, most int) []int {
+	free := l.inTurn(wanted)
 	if len(free) == 0 {
 		return nil
 	}
-	slices.SortFunc(free, func(a, b int) int { return cmp.Compare(l.turn[a], l.turn[b]) })
 	first := free[0]
 	free = slices.DeleteFunc(free, func(lane int) bool {
 		return lane != first && (has(l.alone, first) || has(l.alone, lane) || has(l.slow, lane) != has(l.slow, first))
@@ -88,7 +95,7 @@ func (l *lanes) giveBack(group []cursors, r report) {
 		bit := uint32(1) << lane
 		l.busy &^= bit
 		l.behind, l.cursors[lane] = l.behind&^bit|r.behind&bit, cursors
-		if !has(r.crowdedOut, lane) {
+		if l.crowdedOut = l.crowdedOut&^bit | r.crowdedOut&bit; !has(r.crowdedOut, lane) {
 			l.clock++
 			l.turn[lane] = l.clock
 			l.slow = l.slow&^bit | r.unfinished&bit

@@ -8,40 +8,50 @@ import (
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
 
+// A claim rests between looks for ten times as long as the last one took, within these bounds.
+const shortestRest, longestRest = shortestPoll, 2 * shortestPoll
+
 // looks is where a claim's reading stands. Seqs commit out of order, so each look
-// starts where the first read did, and leaves out what has been read.
+// starts at the first that may not have, and leaves out what has been read.
 type looks struct {
-	outboxdb.Read // the next, with what is left of the limits
+	outboxdb.Look // the next, with what is left of the limits
 	next          time.Time
 	over          bool
 }
 
-// note takes what was read with w.looks. Cursors that have more rows are
-// left for the next claim.
-func (w *worker) note(found outboxdb.Found) {
+// beginLooks takes the claim's first read. Cursors that have more rows are left for the next claim.
+func (w *worker) beginLooks(found outboxdb.Found) {
+	w.looks = looks{Look: outboxdb.Look{First: w.settled + 1, Limits: w.request.Limits}}
 	l := &w.looks
-	var open []outboxdb.Cursor
-	for i, cursor := range l.Cursors {
-		switch run := found.Runs[i]; {
+	l.Largest = w.batchBytes
+	for i, cursor := range w.request.Cursors {
+		switch more := hasMore(cursor, found.Runs[i]); {
 		case !has(w.claimed, cursor.Lane):
-		case hasMore(cursor, run):
-			w.behind |= 1 << cursor.Lane
-		default:
-			open = append(open, cursor)
-			for n := range run.Rows {
-				l.Skip = append(l.Skip, run.Rows[n].Seq)
+		case more:
+			if w.behind |= 1 << cursor.Lane; cursor.Hot {
+				l.Except = append(l.Except, cursor.Key)
 			}
+		case !cursor.Hot:
+			l.Lanes = append(l.Lanes, cursor.Lane)
 		}
 	}
-	l.Cursors, l.Rows, l.Bytes = open, l.Rows-len(found.Rows), l.Bytes-found.Bytes
-	for i := range open {
-		open[i].Rows = max(1, l.Rows/len(open))
+	w.note(found, 0)
+}
+
+// note takes what a read found, and how long it took.
+func (w *worker) note(found outboxdb.Found, took time.Duration) {
+	l := &w.looks
+	for i := range found.Rows {
+		if seq := found.Rows[i].Seq; seq >= l.First {
+			l.Skip = append(l.Skip, seq)
+		}
 	}
 	if len(found.Rows) > 0 {
 		w.lastRow = time.Now()
 	}
-	l.next = time.Now().Add(shortestPoll)
-	l.over = found.Wanted || len(open) == 0 || l.Rows <= 0 || l.Bytes <= 0
+	l.Rows, l.Bytes = l.Rows-len(found.Rows), l.Bytes-found.Bytes
+	l.next = time.Now().Add(min(max(shortestRest, 10*took), longestRest))
+	l.over = found.Wanted || len(l.Lanes) == 0 || l.Rows <= 0 || l.Bytes <= 0
 }
 
 // wantsLook reports whether the claim will read again, given how many waves are out.
@@ -55,13 +65,17 @@ func (w *worker) wantsLook(out int, until time.Time) bool {
 }
 
 func (w *worker) look(ctx context.Context) error {
-	found, err := w.claim.Look(ctx, w.looks.Read)
+	start := time.Now()
+	found, err := w.claim.Look(ctx, w.looks.Look)
 	if w.looks.over = true; err != nil {
 		return fmt.Errorf("read from the database: %w", err)
 	}
-	if !found.Stale && !found.TooLarge {
-		w.note(found)
-		w.batch.Add(found.Rows, found.Stuck)
+	if found.Stale {
+		return nil
 	}
+	if w.note(found, time.Since(start)); found.Runs[0].More {
+		w.looks.over, w.behind = true, w.behind|w.claimed
+	}
+	w.batch.Add(found.Rows, found.Stuck)
 	return nil
 }

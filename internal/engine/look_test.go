@@ -36,7 +36,7 @@ type liveRun struct {
 	waits  map[string]time.Duration // from commit to the broker, by id
 }
 
-func runLive(t *testing.T, relays int, test func(*testing.T, *liveRun)) {
+func runLive(t *testing.T, relays, workers int, test func(*testing.T, *liveRun)) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		l := &liveRun{world: &world{t: t, calm: true, instant: true, tables: newTables(func(*simRow) {})}, claims: make([]int, relays), waits: map[string]time.Duration{}}
@@ -46,7 +46,7 @@ func runLive(t *testing.T, relays int, test func(*testing.T, *liveRun)) {
 			ctx, stop := context.WithCancel(t.Context())
 			defer stop()
 			l.stops = append(l.stops, stop)
-			config := Config{Sink: liveSink{l: l}, Logger: quiet, PollOnly: true, PollInterval: awakePoll, Retention: RetainForever}
+			config := Config{Sink: liveSink{l: l}, Logger: quiet, PollOnly: true, PollInterval: awakePoll, Retention: RetainForever, Workers: workers}
 			relay := assemble(config.withDefaults(), steadyNode{&simNode{world: l.world, number: i}, &l.claims[i]}, func() {})
 			running.Go(func() { assert.NoError(t, relay.Run(ctx)) })
 			time.Sleep(7 * time.Millisecond)
@@ -100,7 +100,7 @@ func (l *liveRun) traffic(name string, n int) (longest time.Duration) {
 }
 
 func TestAClaimStaysWhileTrafficLasts(t *testing.T) {
-	runLive(t, 1, func(t *testing.T, l *liveRun) {
+	runLive(t, 1, 4, func(t *testing.T, l *liveRun) {
 		assert.LessOrEqual(t, l.traffic("a", 1000), 2*shortestPoll)
 		assert.Empty(t, l.unfinished())
 		l.locked(func() { assert.InDelta(t, 15, l.claims[0], 5) })
@@ -108,9 +108,9 @@ func TestAClaimStaysWhileTrafficLasts(t *testing.T) {
 }
 
 func TestSpareRelaysStandByAndTakeOver(t *testing.T) {
-	runLive(t, 3, func(t *testing.T, l *liveRun) {
+	runLive(t, 3, 4, func(t *testing.T, l *liveRun) {
 		l.traffic("a", 1000)
-		l.locked(func() { assert.Less(t, l.claims[0]+l.claims[1]+l.claims[2], 90) })
+		l.locked(func() { assert.Less(t, l.claims[0]+l.claims[1]+l.claims[2], 40) })
 		time.AfterFunc(400*time.Millisecond, l.stops[0])
 		time.AfterFunc(700*time.Millisecond, l.stops[1])
 		assert.LessOrEqual(t, l.traffic("b", 1000), awakePoll+2*shortestPoll)
@@ -118,13 +118,32 @@ func TestSpareRelaysStandByAndTakeOver(t *testing.T) {
 }
 
 func TestAHotKeyDelaysNoOtherKeyOfItsLane(t *testing.T) {
-	runLive(t, 1, func(t *testing.T, l *liveRun) {
+	runLive(t, 1, 4, func(t *testing.T, l *liveRun) {
 		for i := range 2500 {
 			l.commit(fmt.Sprint("hot", i), 0)
 		}
 		assert.LessOrEqual(t, l.traffic("a", 1000), 4*shortestPoll)
 		l.locked(func() { assert.InDelta(t, 2200, len(l.waits), 200, "the hot key moves one row for each confirm") })
 	})
+}
+
+func TestOneWorkerTakesTurnsBetweenAHotKeyAndSteadyTraffic(t *testing.T) {
+	runLive(t, 1, 1, func(t *testing.T, l *liveRun) {
+		for i := range 1000 {
+			l.commit(fmt.Sprint("hot", i), 0)
+		}
+		assert.Less(t, l.traffic("a", 1000), 3*claimTime)
+		l.locked(func() { assert.Contains(t, l.waits, "hot400") })
+	})
+}
+
+func TestRetriesThatAreAlwaysDueLeaveOtherLanesTheirTurn(t *testing.T) {
+	r := newRig(t)
+	r.sink.failTopic("full", sinks.PushedBack)
+	r.exec(`INSERT INTO outbox.messages (topic, status) SELECT CASE WHEN n % 2 = 0 THEN 'full' ELSE 't' END,
+		CASE WHEN n % 2 = 0 THEN 'retrying' ELSE 'pending' END FROM generate_series(1, 64) n`)
+	r.start(Config{Workers: 1, BatchSize: 1, RetryMin: time.Microsecond, RetryMax: time.Microsecond})
+	r.awaitArrivals(32)
 }
 
 func TestAKeyPassesTheBacklogsOfSeveralHotKeysInItsLane(t *testing.T) {

@@ -14,10 +14,11 @@ import (
 const (
 	// A missing route gets this many ordinary retries in each allowanceTime. Its other
 	// rows await it, since each retry would rewrite a row to learn the same.
-	routeAllowance = 200
-	allowanceTime  = time.Minute
-	mostRoutes     = 1000 // that are counted, or probed, at once
-	wakeRows       = 5000 // in one statement
+	routeAllowance   = 200
+	allowanceTime    = time.Minute
+	longestProbeRest = 30 * time.Second
+	mostRoutes       = 1000 // that are counted, or probed, at once
+	wakeRows         = 5000 // in one statement
 )
 
 // routes keeps track of the routes that the broker lacks, and of those that are back.
@@ -63,15 +64,22 @@ func (r *routes) takeReturned() []sinks.Route {
 	return slices.Collect(maps.Keys(r.returned))
 }
 
-// prober has one row tried for each missing route, and uses a twenty-fifth of the time at most.
-func (j *jobs) prober(interval time.Duration) job {
+// prober has one row tried for each missing route. It rests for a tenth of the
+// time that routes have been missing, and uses a twenty-fifth of the time at most.
+func (j *jobs) prober(shortest time.Duration) job {
+	since := time.Now()
 	return func(ctx context.Context) (time.Duration, error) {
 		start := time.Now()
+		if !j.monitor.working(partBroker) {
+			return shortest, nil
+		}
 		n, err := j.db.ProbeRoutes(ctx, mostRoutes)
 		if n > 0 {
 			j.wake.raise()
+		} else {
+			since = start
 		}
-		return max(interval, 25*time.Since(start)), err
+		return max(shortest, min(time.Since(since)/10, longestProbeRest), 25*time.Since(start)), err
 	}
 }
 

@@ -105,7 +105,7 @@ func (n *simNode) Claim(ctx context.Context, r outboxdb.Request) (*outboxdb.Clai
 		}
 	})
 	if claim.Lanes = c.lanes; err == nil {
-		claim.Found, err = c.Look(ctx, r.Read)
+		claim.Found, err = c.find(ctx, r.Limits, func() outboxdb.Found { return w.read(c.lanes, r.Read) })
 	}
 	if err != nil {
 		c.End(ctx)
@@ -113,10 +113,30 @@ func (n *simNode) Claim(ctx context.Context, r outboxdb.Request) (*outboxdb.Clai
 	return claim, err
 }
 
-func (c *simClaim) Look(ctx context.Context, r outboxdb.Read) (page outboxdb.Found, err error) {
+func (c *simClaim) Look(ctx context.Context, look outboxdb.Look) (outboxdb.Found, error) {
+	return c.find(ctx, look.Limits, func() outboxdb.Found {
+		rows := c.world.where(func(row *simRow) bool {
+			return slices.Contains(look.Lanes, row.Lane) && row.status == "pending" && row.Seq >= look.First &&
+				!slices.Contains(look.Skip, row.Seq) && !slices.Contains(look.Except, row.Key)
+		})
+		slices.SortStableFunc(rows, func(a, b *simRow) int { return cmp.Compare(a.Lane, b.Lane) })
+		r := simReader{limits: look.Limits}
+		r.Runs = []outboxdb.Run{r.take(rows, look.Rows)}
+		return r.Found
+	})
+}
+
+func (n *simNode) AnyFree(ctx context.Context) (free bool, err error) {
+	err = n.statements(ctx, "any free", 0, func() {
+		free = slices.ContainsFunc(n.world.lanes[:], func(l simLane) bool { return !l.holder.holds() })
+	})
+	return free, err
+}
+
+func (c *simClaim) find(ctx context.Context, r outboxdb.Limits, read func() outboxdb.Found) (page outboxdb.Found, err error) {
 	w := c.world
 	var ended error
-	err = c.statements(ctx, "read", c.lane, func() { page = w.read(c.lanes, r) }, func() {
+	err = c.statements(ctx, "read", c.lane, func() { page = read() }, func() {
 		if len(w.stillOpen(r.Passed)) < len(r.Passed) || w.lastSeq < r.LastSeq {
 			page = outboxdb.Found{Stale: true}
 		}
@@ -132,43 +152,50 @@ func (c *simClaim) Look(ctx context.Context, r outboxdb.Read) (page outboxdb.Fou
 	return page, cmp.Or(err, ended)
 }
 
-// read is read_retries.sql and read_pending.sql.
-func (w *world) read(lanes uint32, r outboxdb.Read) (page outboxdb.Found) {
-	full := false
-	take := func(found []*simRow, most int) (run outboxdb.Run) {
-		for _, row := range firstOf(found, most) {
-			size := int64(len(row.Body))
-			if len(page.Rows) == 0 && !full {
-				page.TooLarge = r.Largest != 0 && size > r.Largest
-			}
-			if full = full || page.TooLarge || (len(page.Rows) > 0 && (page.Bytes+size > r.Bytes || len(page.Rows) >= r.Rows)); full {
-				break
-			}
-			read := row.Row
-			read.IsRetry, read.Expired = row.status == "retrying", !row.expires.IsZero() && within(row.expires) == 0
-			if read.AwaitsRoute = read.IsRetry && row.Attempts > 0 && !row.routeDeadline.IsZero(); read.AwaitsRoute {
-				read.RouteWait = time.Until(row.routeDeadline)
-			}
-			page.Rows, run.Rows, page.Bytes = append(page.Rows, read), append(run.Rows, read), page.Bytes+size
+type simReader struct {
+	outboxdb.Found
+	limits outboxdb.Limits
+	full   bool
+}
+
+func (r *simReader) take(rows []*simRow, most int) (run outboxdb.Run) {
+	for _, row := range firstOf(rows, most) {
+		size := int64(len(row.Body))
+		if len(r.Rows) == 0 && !r.full {
+			r.TooLarge = r.limits.Largest != 0 && size > r.limits.Largest
 		}
-		run.More = len(found) >= most || len(run.Rows) < len(found)
-		return run
+		if r.full = r.full || r.TooLarge || (len(r.Rows) > 0 && (r.Bytes+size > r.limits.Bytes || len(r.Rows) >= r.limits.Rows)); r.full {
+			break
+		}
+		read := row.Row
+		read.IsRetry, read.Expired = row.status == "retrying", !row.expires.IsZero() && within(row.expires) == 0
+		if read.AwaitsRoute = read.IsRetry && row.Attempts > 0 && !row.routeDeadline.IsZero(); read.AwaitsRoute {
+			read.RouteWait = time.Until(row.routeDeadline)
+		}
+		r.Rows, run.Rows, r.Bytes = append(r.Rows, read), append(run.Rows, read), r.Bytes+size
 	}
+	run.More = len(rows) >= most || len(run.Rows) < len(rows)
+	return run
+}
+
+// read is read_retries.sql and read_pending.sql.
+func (w *world) read(lanes uint32, r outboxdb.Read) outboxdb.Found {
+	page := simReader{limits: r.Limits}
 	for _, lane := range r.Retries {
 		retries := w.where(func(row *simRow) bool {
 			return has(lanes, lane) && row.Lane == lane && row.status == "retrying" && within(row.nextAttempt) == 0
 		})
 		slices.SortStableFunc(retries, func(a, b *simRow) int { return a.nextAttempt.Compare(b.nextAttempt) })
-		page.MoreRetries = take(retries, max(1, r.Rows/2/len(r.Retries))).More || page.MoreRetries
+		page.MoreRetries = page.take(retries, max(1, r.Rows/2/len(r.Retries))).More || page.MoreRetries
 	}
 	for _, c := range r.Cursors {
-		run := take(w.where(func(row *simRow) bool {
+		run := page.take(w.where(func(row *simRow) bool {
 			return has(lanes, c.Lane) && row.Lane == c.Lane && row.status == "pending" && row.Seq >= c.First && row.Seq <= c.Last &&
-				!slices.Contains(r.Skip, row.Seq) && (c.Hot && row.Key == c.Key || !c.Hot && !slices.Contains(r.Hot, row.Key))
+				(c.Hot && row.Key == c.Key || !c.Hot && !slices.Contains(r.Hot, row.Key))
 		}), c.Rows)
 		page.Runs = append(page.Runs, run)
 	}
-	return page
+	return page.Found
 }
 
 func firstOf[T any](all []T, n int) []T { return all[:min(len(all), n)] }

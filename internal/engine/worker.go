@@ -161,9 +161,7 @@ func (w *worker) survey() {
 			w.behind |= w.claimed & (1 << lane)
 		}
 	}
-	w.looks = looks{Read: w.request.Read}
-	w.looks.Retries, w.looks.Largest = nil, w.batchBytes
-	w.note(found)
+	w.beginLooks(found)
 	w.crowdedOut = w.behind &^ read
 	// Relays that split the lanes between them would each pay for every look.
 	w.stay = w.stay && bits.OnesCount32(w.claimed) > outboxdb.Lanes/2

@@ -29,7 +29,7 @@ type Claim struct {
 // Tx is what can be done with a claim.
 type Tx interface {
 	// Look reads more rows of the claim's lanes.
-	Look(ctx context.Context, read Read) (Found, error)
+	Look(ctx context.Context, look Look) (Found, error)
 	// Settle stores the batch's verdicts and commits. With deleteSent it
 	// removes confirmed rows instead of marking them.
 	Settle(ctx context.Context, batch *rules.Batch, deleteSent bool) error
@@ -58,7 +58,7 @@ func (q *Queue) Claim(ctx context.Context, r Request) (*Claim, error) {
 	var (
 		c      = &openClaim{Queue: q}
 		claim  = &Claim{Tx: c}
-		reader = newReader(r.Read)
+		reader = newReader(r.Limits, len(r.Cursors))
 		locked []int
 		err    error
 	)
@@ -67,7 +67,7 @@ func (q *Queue) Claim(ctx context.Context, r Request) (*Claim, error) {
 		b.Queue(markClaimSQL, millis(r.Timeout))
 		oneRow(b.Queue(lockLanesSQL, q.destination, lanes, generations, r.Epoch), &locked, &claim.Now)
 		// Later statements than the lock, so that they see all that the lanes' last holder did.
-		reader.queue(b, q.destination)
+		reader.queueRead(b, q.destination, r.Read)
 		oneRow(b.Queue(stuckLanesSQL, q.destination), &c.stuckLanes)
 	})
 	if err != nil {
@@ -83,6 +83,15 @@ func (q *Queue) Claim(ctx context.Context, r Request) (*Claim, error) {
 	return claim, nil
 }
 
+// It runs by itself, without the settings of a transaction, which would cost more than it does.
+const anyFreeSQL = `SELECT EXISTS (SELECT FROM outbox.lanes WHERE destination = $1 AND lane >= 0 FOR KEY SHARE SKIP LOCKED)`
+
+// AnyFree reports whether some lane is in no claim.
+func (q *Queue) AnyFree(ctx context.Context) (free bool, err error) {
+	err = q.pool.QueryRow(ctx, q.bind(anyFreeSQL), q.destination).Scan(&free)
+	return free, err
+}
+
 // waitForLane locks a lane, and first asks the claims that stay for more rows to
 // end. If they miss that, they end within their own time.
 func waitForLane(b *pgx.Batch, destination string, lane int) {
@@ -91,9 +100,9 @@ func waitForLane(b *pgx.Batch, destination string, lane int) {
 }
 
 // Look implements Tx.
-func (c *openClaim) Look(ctx context.Context, read Read) (Found, error) {
-	reader, b := newReader(read), &pgx.Batch{}
-	reader.queue(b, c.destination)
+func (c *openClaim) Look(ctx context.Context, look Look) (Found, error) {
+	reader, b := newReader(look.Limits, 1), &pgx.Batch{}
+	reader.queueLook(b, c.destination, look)
 	if err := c.send(ctx, b); err != nil {
 		return Found{}, err
 	}

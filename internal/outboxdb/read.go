@@ -22,19 +22,32 @@ type Cursor struct {
 	Rows        int    // how many to read at most
 }
 
-// Read says which rows a claim reads next.
+// Read says which rows a claim reads first.
 type Read struct {
 	Cursors []Cursor // the first is served first
-	Hot     []string // the keys that have cursors of their own, in this read or not
-	Skip    []int64  // seqs that the claim has read before
+	Hot     []string // the keys that have cursors of their own
 	// Retries lists the lanes whose due retries come first, and take half of Rows at most.
 	Retries []int
+	Limits
+}
+
+// Look says which rows a claim reads after that. It finds one run.
+type Look struct {
+	Lanes  []int // all of them claimed
+	First  int64
+	Skip   []int64  // seqs that the claim has read before
+	Except []string // keys
+	Limits
+}
+
+// Limits holds for every read.
+type Limits struct {
 	// Passed names the open transactions whose rows may lie below the cursors.
 	Passed []uint64
 	// LastSeq is the poll's, which the sequence must not have gone back behind.
 	LastSeq int64
 
-	// The limits of the whole read, which one row alone may exceed.
+	// One row alone may exceed Bytes.
 	Rows  int
 	Bytes int64
 	// Largest, unless zero, is the size of the largest row that may be read.
@@ -64,7 +77,7 @@ type Run struct {
 	More bool // a limit was reached, so more rows may wait
 }
 
-var readPendingSQL, readRetriesSQL = statement("read_pending"), statement("read_retries")
+var readPendingSQL, readRetriesSQL, readNewSQL = statement("read_pending"), statement("read_retries"), statement("read_new")
 
 // Whoever waits for a lane holds the lock $1, $2: see waitForLane.
 var afterReadSQL = `SELECT ` + statement("last_seq") + `,
@@ -80,7 +93,8 @@ const readLargeSQL = `
 // even share of the bytes, so that no read can be much larger than its limit.
 type reader struct {
 	Found
-	read    Read
+	limits  Limits
+	columns []any // into scanned
 	share   int64
 	full    bool
 	lastSeq int64
@@ -101,23 +115,22 @@ type reader struct {
 	}
 }
 
-func newReader(read Read) *reader {
-	return &reader{
-		read: read, share: read.Bytes / int64(max(read.Rows, len(read.Cursors), 1)),
-		Found: Found{Runs: make([]Run, len(read.Cursors))},
-	}
-}
-
-func (r *reader) queue(b *pgx.Batch, destination string) {
+func newReader(limits Limits, runs int) *reader {
+	r := &reader{limits: limits, share: limits.Bytes / int64(max(limits.Rows, runs, 1)), Found: Found{Runs: make([]Run, runs)}}
 	s := &r.scanned
-	columns := []any{
+	r.columns = []any{
 		&s.place, &s.id, &s.Seq, &s.Lane, &s.Topic, &s.exchange, &s.key, &s.kind, &s.contentType, &s.createdAt, &s.dueAt,
 		&s.Expired, &s.Attempts, &s.Pushbacks, &s.Replays, &s.size, &s.Body, &s.binary, &s.RawHeaders,
 	}
-	if lanes := r.read.Retries; len(lanes) > 0 {
+	return r
+}
+
+func (r *reader) queueRead(b *pgx.Batch, destination string, read Read) {
+	s, columns := &r.scanned, r.columns
+	if lanes := read.Retries; len(lanes) > 0 {
 		var routeWait *time.Duration
 		var counts [Lanes]int
-		most := max(1, r.read.Rows/2/len(lanes))
+		most := max(1, read.Rows/2/len(lanes))
 		eachRow(b.Queue(readRetriesSQL, destination, r.share, lanes, most), append([]any{&routeWait}, columns...), func() {
 			if s.IsRetry, s.AwaitsRoute = true, routeWait != nil; s.AwaitsRoute {
 				s.RouteWait = *routeWait
@@ -127,29 +140,39 @@ func (r *reader) queue(b *pgx.Batch, destination string) {
 		})
 	}
 
-	n := len(r.read.Cursors)
+	n := len(read.Cursors)
 	lanes, firsts, lasts, keys, limits := make([]int16, n), make([]int64, n), make([]int64, n), make([]pgtype.Text, n), make([]int32, n)
-	for i, c := range r.read.Cursors {
+	for i, c := range read.Cursors {
 		lanes[i], firsts[i], lasts[i], keys[i], limits[i] = int16(c.Lane), c.First, c.Last, pgtype.Text{String: c.Key, Valid: c.Hot}, int32(c.Rows)
 	}
 	var ordinal int
-	query := b.Queue(readPendingSQL, destination, r.share, lanes, firsts, lasts, keys, limits, r.read.Hot, ranges(r.read.Skip))
+	query := b.Queue(readPendingSQL, destination, r.share, lanes, firsts, lasts, keys, limits, read.Hot)
 	eachRow(query, append([]any{&ordinal}, columns...), func() {
 		s.IsRetry, s.AwaitsRoute, s.RouteWait = false, false, 0
 		limits[ordinal-1]--
 		r.Runs[ordinal-1].More = !r.take(ordinal-1) || limits[ordinal-1] == 0
 	})
+	r.queueChecks(b)
+}
+
+func (r *reader) queueLook(b *pgx.Batch, destination string, look Look) {
+	query := b.Queue(readNewSQL, destination, r.share, look.Lanes, look.First, ranges(look.Skip), look.Except, look.Rows)
+	eachRow(query, r.columns, func() { r.Runs[0].More = !r.take(0) || len(r.Rows) == look.Rows })
+	r.queueChecks(b)
+}
+
+func (r *reader) queueChecks(b *pgx.Batch) {
 	oneRow(b.Queue(afterReadSQL, lockSpace, lockLanesWanted), &r.lastSeq, &r.Wanted)
-	queueStillOpen(b, r.read.Passed, &r.open) // after the read: what is open now was open then
+	queueStillOpen(b, r.limits.Passed, &r.open) // after the read: what is open now was open then
 }
 
 // take adds the scanned row, unless it or an earlier one did not fit.
 func (r *reader) take(cursor int) bool {
 	s := &r.scanned
 	if len(r.Rows) == 0 && !r.full {
-		r.TooLarge = r.read.Largest != 0 && s.size > r.read.Largest
+		r.TooLarge = r.limits.Largest != 0 && s.size > r.limits.Largest
 		r.full = r.TooLarge
-	} else if len(r.Rows) >= r.read.Rows || r.Bytes+s.size > r.read.Bytes {
+	} else if len(r.Rows) >= r.limits.Rows || r.Bytes+s.size > r.limits.Bytes {
 		r.full = true
 	}
 	if r.full {
@@ -166,7 +189,7 @@ func (r *reader) take(cursor int) bool {
 	}
 	if len(r.Rows) == cap(r.Rows) {
 		// Rows are wide, and append's small steps would copy them many times.
-		r.Rows = slices.Grow(r.Rows, min(max(8, 15*len(r.Rows)), r.read.Rows-len(r.Rows)))
+		r.Rows = slices.Grow(r.Rows, min(max(8, 15*len(r.Rows)), r.limits.Rows-len(r.Rows)))
 	}
 	r.Rows, r.from, r.Bytes = append(r.Rows, s.Row), append(r.from, cursor), r.Bytes+s.size
 	return true
@@ -195,11 +218,12 @@ func (r *reader) result() (Found, error) {
 	// The server returns rows cursor by cursor and in order, but SQL does not promise
 	// that, and a limit must not cut a run anywhere but at its end.
 	for i := 1; i < len(r.Rows); i++ {
-		if r.from[i] < r.from[i-1] || (r.from[i] == r.from[i-1] && r.from[i] >= 0 && r.Rows[i].Seq < r.Rows[i-1].Seq) {
+		inRun := r.from[i] == r.from[i-1] && r.from[i] >= 0 && r.Rows[i].Lane == r.Rows[i-1].Lane
+		if r.from[i] < r.from[i-1] || (inRun && r.Rows[i].Seq < r.Rows[i-1].Seq) {
 			return Found{}, errors.New("the database returned a lane's rows out of order")
 		}
 	}
-	if len(r.open) < len(r.read.Passed) || r.lastSeq < r.read.LastSeq || len(r.large) > 0 {
+	if len(r.open) < len(r.limits.Passed) || r.lastSeq < r.limits.LastSeq || len(r.large) > 0 {
 		return Found{Stale: true}, nil
 	}
 	for end, start := 0, 0; start < len(r.Rows); start = end {

@@ -69,7 +69,7 @@ func TestARelayWorksInARenamedSchema(t *testing.T) {
 	require.NoError(t, q.Reopen(ctx, keys[0].Lane, []rules.Release{{Key: keys[0], Rows: 1}}))
 
 	poll := must(q.Poll(ctx, PollRequest{Floors: floors, Writers: true}))(t)
-	read := Read{Rows: 320, Bytes: 1 << 20}
+	read := Read{Limits: Limits{Rows: 320, Bytes: 1 << 20}}
 	for lane, state := range poll.Lanes {
 		read.Cursors, read.Retries = append(read.Cursors, Cursor{Lane: lane, Last: 99, Rows: 10}), append(read.Retries, lane)
 		floors[lane] = state.Floor
@@ -77,6 +77,8 @@ func TestARelayWorksInARenamedSchema(t *testing.T) {
 	claim := must(q.Claim(ctx, Request{Epoch: poll.Epoch, Floors: floors[:], Read: read, Timeout: time.Minute}))(t)
 	defer claim.End(ctx)
 	require.GreaterOrEqual(t, len(claim.Rows), 3)
+	assert.Empty(t, must(claim.Look(ctx, Look{Limits: read.Limits}))(t).Rows)
+	assert.False(t, must(q.AnyFree(ctx))(t))
 	batch := &rules.Batch{Rows: claim.Rows[:3], Verdicts: []rules.Verdict{{Status: rules.Sent}, {Status: rules.Dead}, {Status: rules.Expired}}}
 	require.NoError(t, claim.Settle(ctx, batch, false))
 	assert.EqualValues(t, 2, must(q.Backlog(ctx, ZeroFloors()))(t).Rows["dead"])
