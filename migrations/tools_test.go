@@ -100,6 +100,20 @@ func TestADumpOfTheDataLoadsIntoAMigratedDatabase(t *testing.T) {
 	}
 }
 
+func TestADumpOfTheInboxsDataReplacesOnlySeededSettings(t *testing.T) {
+	source := newOutbox(t)
+	source.exec(`UPDATE inbox.settings SET retention = '90 days', expired_through = '2026-01-02Z'; SELECT inbox.claim('billing', '1')`)
+	const state = `SELECT (s, c)::text FROM inbox.settings s, inbox.claims c`
+	for option, setting := range map[string]string{"--no-owner": "", "--column-inserts": "SET session_replication_role = replica;\n"} {
+		target := connect(t, testenv.SharedPostgres(t).NewOutbox(t))
+		target.restore(setting + source.dump("--data-only", "--schema=inbox", option))
+		assert.Equal(t, source.text(state), target.text(state), option)
+
+		target.exec(`INSERT INTO inbox.settings DEFAULT VALUES ON CONFLICT DO NOTHING`)
+		assert.Equal(t, source.text(state), target.text(state), option)
+	}
+}
+
 func TestADumpOfTheFirstReleasesDataNeedsTheTriggers(t *testing.T) {
 	t.Parallel()
 	source := firstRelease(t)

@@ -16,6 +16,18 @@ ALTER TABLE inbox.schema_migrations
     ALTER version SET DEFAULT 2,
     ADD oldest_binary integer DEFAULT 1;
 
+CREATE OR REPLACE FUNCTION inbox.skip_known_version() RETURNS trigger
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN CASE WHEN NOT EXISTS (SELECT FROM inbox.schema_migrations WHERE version = NEW.version) THEN NEW END;
+END
+$$;
+
+-- A dump of the data, or a subscription, brings versions that a migrated database has.
+CREATE TRIGGER skip_known BEFORE INSERT ON inbox.schema_migrations
+    FOR EACH ROW EXECUTE FUNCTION inbox.skip_known_version();
+ALTER TABLE inbox.schema_migrations ENABLE ALWAYS TRIGGER skip_known;
+
 -- Fails if row-level security may keep a row of these tables from the caller.
 -- Only a policy of plain "true" is known not to.
 CREATE OR REPLACE FUNCTION inbox.require_every_row(VARIADIC tables regclass[]) RETURNS boolean
@@ -70,6 +82,19 @@ END
 $$;
 CREATE TRIGGER restore AFTER UPDATE ON inbox.settings EXECUTE FUNCTION inbox.restore_settings();
 INSERT INTO inbox.settings DEFAULT VALUES ON CONFLICT DO NOTHING;
+
+-- Settings from a dump or a subscription take the place of the seeded row.
+-- A row that has been changed stays, and conflicts.
+CREATE OR REPLACE FUNCTION inbox.replace_seeded_settings() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    DELETE FROM inbox.settings WHERE retention = '14 days' AND expired_through = '-infinity';
+    RETURN NEW;
+END
+$$;
+CREATE TRIGGER replace_seeded BEFORE INSERT ON inbox.settings
+    FOR EACH ROW EXECUTE FUNCTION inbox.replace_seeded_settings();
+ALTER TABLE inbox.settings ENABLE ALWAYS TRIGGER replace_seeded;
 
 CREATE OR REPLACE FUNCTION inbox.claim(consumer text, message_id text, body_sha256 text, message_time timestamptz DEFAULT NULL)
 RETURNS boolean

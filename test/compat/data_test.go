@@ -86,7 +86,7 @@ func TestWhatTheReleaseWrote(t *testing.T) {
 		s.finishWork(consumed)
 	})
 	t.Run("is whole in a dump of the data, loaded into the new schema", func(t *testing.T) {
-		s := install(t, checkout).load(original, "--data-only", "--exclude-table=*.schema_migrations", "--exclude-table=inbox.settings")
+		s := install(t, checkout).load(original, "--data-only")
 		assert.Empty(t, written.without(s.contents()).String())
 	})
 	t.Run("is missed when it is gone", func(t *testing.T) {

@@ -13,6 +13,7 @@ UNION ALL
 SELECT format('the trigger %I can skip writes to %s', tgname, name), format('ALTER TABLE %s DISABLE TRIGGER %I;', name, tgname)
 FROM tables t JOIN pg_trigger ON tgrelid = t.oid
 WHERE tgtype & 3 = 3 AND tgenabled IN ('O', 'A') -- BEFORE, FOR EACH ROW
+  AND (relname, tgname) <> ('settings', 'replace_seeded') -- the inbox's own, which skips nothing
 UNION ALL
 SELECT format('the rule %I can skip writes to %s', rulename, name), format('ALTER TABLE %s DISABLE RULE %I;', name, rulename)
 FROM tables t JOIN pg_rewrite ON ev_class = t.oid
