@@ -25,6 +25,8 @@ type delivery struct {
 	spared    int  // failures that cost no attempt; see blame
 	hadTurn   bool // it has run alone for having used those up
 	startLeft bool // an attempt has ended, but its start may still be on record
+
+	startBy time.Time // if set, a later start could outlast the lease
 }
 
 // named makes the log say which message a failing statement was for.
@@ -68,6 +70,8 @@ func (in *Inbox) attempt(ctx context.Context, d *delivery) (*retry.Refusal, erro
 		return &retry.Refusal{Reason: retry.Crashed, Err: err}, nil
 	} else if err != nil {
 		return nil, err
+	} else if !d.startBy.IsZero() && time.Now().After(d.startBy) { // it waited long for its turn
+		return nil, errTooLate
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), in.config.Timeout)
 	defer cancel()

@@ -28,7 +28,12 @@ func (in *Inbox) blame(ctx context.Context, d *delivery, err error, disconnected
 		in.log.Debug("trying again at no cost", "id", d.ID, "topic", d.Topic, "error", errorText(err))
 		return &retry.Refusal{Reason: retry.Failed, Err: err, Free: true}, nil
 	}
+	return in.charge(d, err), nil
+}
+
+// charge makes a handler's failure cost the message an attempt.
+func (in *Inbox) charge(d *delivery, err error) *retry.Refusal {
 	in.metrics.Failures.Inc()
 	in.log.Warn("the handler failed", "id", d.ID, "topic", d.Topic, "error", errorText(err))
-	return &retry.Refusal{Reason: retry.Failed, Err: err, Permanent: permanent}, nil
+	return &retry.Refusal{Reason: retry.Failed, Err: err, Permanent: errors.Is(err, ErrPermanent)}
 }

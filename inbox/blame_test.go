@@ -46,6 +46,24 @@ func TestAHandlerThatAlwaysBlamesAHealthyDatabaseIsParked(t *testing.T) {
 	assert.Contains(t, r.log.String(), `msg="the handler failed" consumer=billing id=40P01`)
 }
 
+func TestFreeRetriesEndWithinAParkedMessagesLease(t *testing.T) {
+	r := newRig(t)
+	var calls, late atomic.Int32
+	in := r.inbox(Config{MaxAttempts: 1, Timeout: time.Second}, func(ctx context.Context, tx pgx.Tx, m Message) error {
+		calls.Add(1)
+		// Another connection still sees the row, and a rival could lease it once it is due.
+		late.Add(int32(len(r.column(`SELECT '' FROM inbox.parked WHERE run_after <= now()`))))
+		time.Sleep(200 * time.Millisecond)
+		return raise(ctx, tx, m)
+	})
+	r.exec(`SELECT inbox.park('billing', 'waiting', message_id => '1', body => '40001')`)
+	r.run(in)
+	r.await(`EXISTS (SELECT FROM inbox.parked WHERE reason = 'failed' AND attempts = 1 AND run_after IS NULL)`)
+	assert.Greater(t, calls.Load(), int32(1))
+	assert.Zero(t, late.Load())
+	assert.Contains(t, r.log.String(), `msg="the handler failed"`)
+}
+
 func TestAPermanentFailureIsParkedAtOnceWhateverItsCode(t *testing.T) {
 	r := newRig(t)
 	calls := 0

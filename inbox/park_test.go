@@ -180,7 +180,7 @@ func TestTwoBodiesOfOneIDConflictEvenWhenBothWereParked(t *testing.T) {
 func TestAMessageDiscardedAfterItsLeaseDoesNotRun(t *testing.T) {
 	r := newRig(t)
 	in := r.inbox(Config{}, apply)
-	require.NoError(t, in.runLeased(r.ctx, &delivery{Message: message("1", "k", "cut"), parkedID: 17, attempts: 1}))
+	require.NoError(t, in.runLeased(r.ctx, &delivery{Message: message("1", "k", "cut"), parkedID: 17, attempts: 1}, time.Now().Add(time.Minute)))
 	r.process(in, message("1", "k", "whole"))
 	assert.Equal(t, []string{"whole"}, r.effects())
 }

@@ -71,7 +71,7 @@ func (in *Inbox) runParked(ctx context.Context) (time.Duration, error) {
 		after = id
 		m := Message{ID: row.MessageID, Topic: row.Topic, Key: string(row.Key), Type: row.Type, ContentType: row.ContentType,
 			Headers: decodeHeaders(row.Headers), Body: row.Body}
-		if err := in.runLeased(ctx, &delivery{Message: m, digest: in.parkedDigest(m), attempts: row.Attempts, parkedID: id}); err != nil {
+		if err := in.runLeased(ctx, &delivery{Message: m, digest: in.parkedDigest(m), attempts: row.Attempts, parkedID: id}, start.Add(lease)); err != nil {
 			return 0, err
 		}
 	}
@@ -92,29 +92,38 @@ func (in *Inbox) parkedDigest(m Message) string {
 // laterFree is how many free failures each attempt after a parked message's first has.
 const laterFree = 3
 
-// attemptLeased tries again within the lease for as long as that is free.
-func (in *Inbox) attemptLeased(ctx context.Context, d *delivery) (*retry.Refusal, error) {
+var errTooLate = errors.New("the attempt could outlast its lease")
+
+// attemptLeased tries again for as long as that is free and a whole Timeout of the
+// lease remains. Then the last failure counts, or a slow handler could fail for ever.
+func (in *Inbox) attemptLeased(ctx context.Context, d *delivery, leaseEnd time.Time) (*retry.Refusal, error) {
 	if d.attempts > 1 {
 		d.spared = retry.MaxFree - laterFree
 	}
-	for n := 1; ; n++ {
-		refusal, err := in.attempt(ctx, d)
-		if refusal == nil || !refusal.Free {
-			return refusal, err
+	refusal, err := in.attempt(ctx, d)
+	d.startBy = leaseEnd.Add(-in.config.Timeout)
+	for n := 1; refusal != nil && refusal.Free; n++ {
+		failure, pause := refusal.Err, retry.FreeWait.After(n)
+		if time.Until(d.startBy) < pause {
+			return in.charge(d, failure), nil
 		}
-		_ = wait.For(ctx, retry.FreeWait.After(n)) // the next attempt reports an ended context
+		_ = wait.For(ctx, pause) // the next attempt reports an ended context
+		if refusal, err = in.attempt(ctx, d); errors.Is(err, errTooLate) {
+			return in.charge(d, failure), nil
+		}
 	}
+	return refusal, err
 }
 
 // A parked message is not checked for age or damage again: either it passed
 // when it came, or an operator has chosen to run it.
-func (in *Inbox) runLeased(ctx context.Context, d *delivery) error {
+func (in *Inbox) runLeased(ctx context.Context, d *delivery, leaseEnd time.Time) error {
 	refusal := &retry.Refusal{Reason: retry.Crashed, Err: retry.ErrCrashed}
 	// A lease counts its attempt beforehand, and a last attempt that fails leaves the
 	// message for an operator. So a count above the limit means that the last one crashed.
 	if d.attempts <= in.config.MaxAttempts {
 		var err error
-		if refusal, err = in.attemptLeased(ctx, d); err != nil {
+		if refusal, err = in.attemptLeased(ctx, d, leaseEnd); err != nil {
 			_ = in.retry.Persist(ctx, func() error { return in.db.Refund(ctx, d.parkedID, d.attempts) })
 			return d.named(err)
 		} else if refusal == nil {
