@@ -57,7 +57,7 @@ func TestPackagesImportOnlyWhatLiesBeneathThem(t *testing.T) {
 		"internal/engine":    "internal/outboxdb internal/migrate internal/rules internal/wait sinks",
 		"internal/outboxdb":  "internal/migrate internal/pgerr internal/pgurl internal/rules sinks",
 		"internal/config":    "internal/pgurl",
-		"internal/inboxdb":   "internal/migrate internal/wait",
+		"internal/inboxdb":   "internal/migrate internal/pgerr internal/wait",
 		"internal/migrate":   "migrations internal/pgerr internal/wait",
 		"internal/tracing":   "internal/sinkwrap sinks",
 		"internal/sinkwrap":  "sinks",

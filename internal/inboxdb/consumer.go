@@ -12,6 +12,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/outboxrelay/outbox-relay/internal/migrate"
+	"github.com/outboxrelay/outbox-relay/internal/pgerr"
 )
 
 const statementTimeout = 30 * time.Second
@@ -38,7 +39,7 @@ func (c Consumer) run(ctx context.Context, statement string, args []any, dest ..
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), statementTimeout)
 	defer cancel()
 	if err := c.db.QueryRow(ctx, inSchema(c.schema, statement), args...).Scan(dest...); dest != nil || !errors.Is(err, sql.ErrNoRows) {
-		return err
+		return pgerr.Explain(err)
 	}
 	return nil
 }
@@ -47,7 +48,7 @@ func (c Consumer) run(ctx context.Context, statement string, args []any, dest ..
 func (c Consumer) CheckSchema(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
 	defer cancel()
-	return migrate.Check(ctx, c.db, c.schema)
+	return pgerr.Explain(migrate.Check(ctx, c.db, c.schema))
 }
 
 // Ping fails if the database does not answer.
@@ -61,7 +62,7 @@ var claimSQL string
 // time or key is not checked. The server ends a transaction that idles for idle.
 func (c Consumer) Claim(ctx context.Context, id, digest string, sent sql.NullTime, key []byte, idle time.Duration) (tx Tx, state string, err error) {
 	tx, err = c.db.begin(ctx, &state, inSchema(c.schema, claimSQL), c.name, id, digest, sent, key, strconv.FormatInt(idle.Milliseconds(), 10))
-	return tx, state, err
+	return tx, state, pgerr.Explain(err)
 }
 
 // FirstStart records that a handler starts on the message, unless a start is on record already.
@@ -122,7 +123,7 @@ func (c Consumer) Lease(ctx context.Context, lease time.Duration, inOrder bool, 
 
 // Unpark deletes a leased message in tx. It returns sql.ErrNoRows if that is gone.
 func (c Consumer) Unpark(ctx context.Context, tx Tx, parkedID int64) error {
-	return tx.QueryRow(ctx, inSchema(c.schema, `SELECT 1 WHERE inbox.unpark($1::bigint)`), parkedID).Scan(new(int))
+	return pgerr.Explain(tx.QueryRow(ctx, inSchema(c.schema, `SELECT 1 WHERE inbox.unpark($1::bigint)`), parkedID).Scan(new(int)))
 }
 
 // Refund ends a lease as if it had not been taken. attempts is the count that the lease gave.

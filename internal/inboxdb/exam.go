@@ -7,6 +7,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/outboxrelay/outbox-relay/internal/pgerr"
 )
 
 // Obstacle is something that can keep rows from a consumer, and the statement that removes it.
@@ -18,7 +20,8 @@ var obstaclesSQL string
 // Obstacles needs no grant, and finds none in a database without an inbox.
 func (s Store) Obstacles(ctx context.Context) ([]Obstacle, error) {
 	rows, _ := s.pool.Query(ctx, obstaclesSQL, s.schema)
-	return pgx.CollectRows(rows, pgx.RowToStructByPos[Obstacle])
+	found, err := pgx.CollectRows(rows, pgx.RowToStructByPos[Obstacle])
+	return found, pgerr.Explain(err)
 }
 
 // Refusal returns what a consumer with this role is told about row-level
@@ -33,5 +36,5 @@ func (s Store) Refusal(ctx context.Context) (string, error) {
 			return "", nil
 		}
 	}
-	return "", err
+	return "", pgerr.Explain(err)
 }

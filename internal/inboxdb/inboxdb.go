@@ -14,6 +14,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/outboxrelay/outbox-relay/internal/pgerr"
 )
 
 // DefaultSchema is where `relay migrate --inbox` puts the inbox.
@@ -69,5 +71,5 @@ func (s Store) transact(ctx context.Context, work func(context.Context, pgx.Tx) 
 	if errors.Is(err, context.DeadlineExceeded) {
 		return fmt.Errorf("gave up after %s, perhaps waiting for a consumer that is running the message; try again: %w", storeTimeout, err)
 	}
-	return err
+	return pgerr.Explain(err)
 }

@@ -1,6 +1,7 @@
 package inboxdb
 
 import (
+	"database/sql"
 	"testing"
 	"time"
 
@@ -72,4 +73,20 @@ func TestHistoryIsInOrderOfTimeAndHasNoInfinity(t *testing.T) {
 	_, err := pool.Exec(t.Context(), `UPDATE inbox.settings SET expired_through = '2026-01-02Z'`)
 	require.NoError(t, err)
 	require.Equal(t, []Record{{Step: "expired", At: day}}, history("3"))
+}
+
+func TestErrorsCarryTheServersHint(t *testing.T) {
+	ctx, pool := t.Context(), newPool(t, `DROP FUNCTION inbox.expire, inbox.unpark, inbox.claim(text, text, text, timestamptz) CASCADE`)
+	consumer := OnPgx(pool, pgx.ReadCommitted, DefaultSchema, "billing")
+	tx, err := pool.Begin(ctx)
+	require.NoError(t, err)
+	defer func() { _ = tx.Rollback(ctx) }()
+
+	_, _, claim := consumer.Claim(ctx, "1", "", sql.NullTime{}, nil, time.Minute)
+	_, expire := consumer.Expire(ctx)
+	_, command := New(pool, DefaultSchema).Expire(ctx)
+	for _, err := range []error{claim, expire, command, consumer.Unpark(ctx, tx, 1)} {
+		require.ErrorContains(t, err, "; hint: No function matches")
+		require.Equal(t, "42883", SQLState(err))
+	}
 }

@@ -61,15 +61,16 @@ func Advise(err error) error {
 	if !ok {
 		return err
 	}
+	err = pgerr.Explain(pgErr)
 	switch pgErr.Code {
 	case "42501":
-		return fmt.Errorf("%w; docs/schema.md lists the grants that readers and operators need", pgErr)
+		return fmt.Errorf("%w; docs/schema.md lists the grants that readers and operators need", err)
 	case "55P03":
-		return fmt.Errorf("%w; another transaction has locked one of the messages: end it, and try again", pgErr)
+		return fmt.Errorf("%w; another transaction has locked one of the messages: end it, and try again", err)
 	case "57014":
-		return fmt.Errorf("%w; `relay doctor` looks for long transactions and bloat", pgErr)
+		return fmt.Errorf("%w; `relay doctor` looks for long transactions and bloat", err)
 	}
-	return pgerr.Explain(pgErr)
+	return err
 }
 
 // Now reads the database's clock.

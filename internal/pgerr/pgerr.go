@@ -19,7 +19,7 @@ var rowless = []string{"08", "0A", "25", "28", "2B", "3D", "3F", "40", "42", "53
 func Explain(err error) error {
 	pgErr, ok := errors.AsType[*pgconn.PgError](err)
 	// Someone's trigger can say anything under any code. The server's own C files raise the rest.
-	if !ok || strings.HasPrefix(pgErr.File, "pl") || !slices.Contains(rowless, pgErr.Code[:min(2, len(pgErr.Code))]) {
+	if !ok || ofProceduralLanguage(pgErr.File) || !slices.Contains(rowless, pgErr.Code[:min(2, len(pgErr.Code))]) {
 		return err
 	}
 	if pgErr.Detail != "" {
@@ -29,6 +29,12 @@ func Explain(err error) error {
 		err = fmt.Errorf("%w; hint: %s", err, oneLine(pgErr.Hint))
 	}
 	return err
+}
+
+// ofProceduralLanguage holds for source files such as pl_exec.c and plperl.c.
+// The server's own that start alike are the planner's, such as plancat.c.
+func ofProceduralLanguage(file string) bool {
+	return strings.HasPrefix(file, "pl") && !strings.HasPrefix(file, "pla")
 }
 
 func oneLine(text string) string {
