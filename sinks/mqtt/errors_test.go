@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/eclipse/paho.golang/packets"
 	amqp "github.com/rabbitmq/amqp091-go"
@@ -112,11 +113,26 @@ func TestAnUnlistedCodeIsChargedWhenTheTopicTakesOthers(t *testing.T) {
 
 func TestOnlyAMessageThatKeepsBreakingConnectionsIsCharged(t *testing.T) {
 	requireResult(t, publish(t, open(t, Config{URL: scriptedBroker(t)}), answeredWith("flaky", 2))[0], sinks.Confirmed, "")
-	requireResult(t, publish(t, open(t, Config{URL: scriptedBroker(t)}), answeredWith("flaky", 100))[0], sinks.Refused, "this message alone")
+	requireResult(t, publish(t, open(t, Config{URL: scriptedBroker(t)}), answeredWith("flaky", 100), answeredWith("t", 0))[0], sinks.Refused, "this message alone")
 
 	once := answeredWith("flaky", 1)
 	once.AtMostOnce = true
 	requireResult(t, publish(t, open(t, Config{URL: scriptedBroker(t)}), once)[0], sinks.PushedBack, "no answer")
+}
+
+func TestABrokerThatHangsUpOnEveryPublishCostsNothing(t *testing.T) {
+	for _, m := range []sinks.Message{answeredWith("flaky", 255), answeredWith("disconnect", 0x80)} {
+		s := open(t, Config{URL: scriptedBroker(t)})
+		for range 2 {
+			for _, r := range publish(t, s, m, m, m) {
+				requireResult(t, r, sinks.PushedBack, "acknowledged nothing")
+			}
+		}
+		requireResult(t, publish(t, s, answeredWith("t", 0))[0], sinks.Confirmed, "")
+		requireResult(t, publish(t, s, m)[0], sinks.Refused, "this message alone")
+		s.acknowledged.Store(new(time.Now().Add(-recently)))
+		requireResult(t, publish(t, s, m)[0], sinks.PushedBack, "acknowledged nothing")
+	}
 }
 
 // Mosquitto closes the connection over a topic of more than 200 levels.

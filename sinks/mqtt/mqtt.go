@@ -10,6 +10,8 @@ import (
 	"fmt"
 	"net"
 	"net/url"
+	"sync/atomic"
+	"time"
 
 	"github.com/outboxrelay/outbox-relay/sinks"
 	"github.com/outboxrelay/outbox-relay/sinks/internal/pool"
@@ -51,6 +53,8 @@ type Sink struct {
 
 	idle  pool.Pool[*link]
 	fatal fatalTopics
+
+	acknowledged atomic.Pointer[time.Time] // when the broker last answered a publish
 }
 
 var _ sinks.Inspector = (*Sink)(nil)

@@ -3,9 +3,11 @@ package mqtt
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/outboxrelay/outbox-relay/sinks"
 	"github.com/outboxrelay/outbox-relay/sinks/internal/refusal"
@@ -13,6 +15,10 @@ import (
 
 // maxWindow bounds a call's messages in flight. The broker may allow fewer.
 const maxWindow = 256
+
+// recently is how long an acknowledgement shows that the broker works. It is
+// short, since good messages lose attempts for that long when a broker goes bad.
+const recently = 10 * time.Second
 
 // flight is one message of a call. Its result is Unknown until it is answered.
 type flight struct {
@@ -25,6 +31,7 @@ func (f flight) answered() bool { return f.result.Outcome != sinks.Unknown }
 
 // Publish sends the batch and waits for the broker's answers.
 func (s *Sink) Publish(ctx context.Context, batch []sinks.Message) []sinks.Result {
+	start := time.Now()
 	results := make([]sinks.Result, len(batch))
 	flights := make([]flight, len(batch))
 	for i := range batch {
@@ -38,7 +45,24 @@ func (s *Sink) Publish(ctx context.Context, batch []sinks.Message) []sinks.Resul
 		}
 	}
 	refusal.Judge(results, func(i int) string { return batch[i].Topic })
+	if last := s.acknowledged.Load(); last == nil || start.Sub(*last) >= recently {
+		acquit(results)
+	}
 	return results
+}
+
+// hangUp is a lost connection for which the broker gave no telling reason.
+type hangUp struct{ error }
+
+func (e hangUp) Unwrap() error { return e.error }
+
+// acquit takes back the charges for hang-ups, since the broker may do that on every publish.
+func acquit(results []sinks.Result) {
+	for i, r := range results {
+		if cause, ok := errors.AsType[hangUp](r.Err); ok {
+			results[i] = sinks.Result{Outcome: sinks.PushedBack, Err: fmt.Errorf("the broker hangs up, and has acknowledged nothing lately: %w", cause)}
+		}
+	}
 }
 
 // deliver sends in rounds, and returns the result for what it leaves unanswered.
@@ -79,7 +103,7 @@ func (s *Sink) deliver(ctx context.Context, todo []flight) sinks.Result {
 			if f.strikes++; explained || f.AtMostOnce {
 				*f.result = lost
 			} else if fatal || f.strikes == refusal.Strikes {
-				*f.result = refusal.OfBreaker(lost.Err)
+				*f.result = refusal.OfBreaker(hangUp{lost.Err})
 			}
 			if f.answered() && f.result.Outcome != sinks.PushedBack {
 				s.fatal.add(f.Topic)
@@ -110,12 +134,13 @@ func (s *Sink) sendOne(l *link, m *sinks.Message) sinks.Result {
 	if err := check(packet, l.maxPacket); err != nil {
 		return sinks.Result{Outcome: sinks.Invalid, Err: err}
 	}
-	switch answer, err := l.client.Publish(l.life, packet); {
-	case answer == nil:
+	answer, err := l.client.Publish(l.life, packet)
+	if answer == nil {
 		return sinks.Result{Err: fmt.Errorf("the connection to the MQTT broker ended: %w", err)}
-	case answer.ReasonCode == success, answer.ReasonCode == noSubscribers && matchesAny(s.cfg.AllowUnrouted, m.Topic):
-		return sinks.Result{Outcome: sinks.Confirmed}
-	default:
-		return rejection(answer.ReasonCode, answer.Properties.ReasonString)
 	}
+	s.acknowledged.Store(new(time.Now()))
+	if answer.ReasonCode == success || answer.ReasonCode == noSubscribers && matchesAny(s.cfg.AllowUnrouted, m.Topic) {
+		return sinks.Result{Outcome: sinks.Confirmed}
+	}
+	return rejection(answer.ReasonCode, answer.Properties.ReasonString)
 }
