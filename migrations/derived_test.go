@@ -138,3 +138,19 @@ func TestRowsOfATopicAKeyAndAPayload(t *testing.T) {
 	}
 	assert.Equal(t, "0", db.text(wrongRows))
 }
+
+func TestLaneAndSizeFollowAUsersTrigger(t *testing.T) {
+	db := newOutbox(t)
+	db.exec(`CREATE FUNCTION set_key() RETURNS trigger LANGUAGE plpgsql AS
+			'BEGIN NEW.key := NEW.topic; NEW.payload := NEW.payload || 1; RETURN NEW; END';
+		CREATE TRIGGER zz_set_key BEFORE INSERT ON outbox.messages FOR EACH ROW EXECUTE FUNCTION set_key()`)
+	db.exec(everyShape)
+	assert.Equal(t, "0", db.text(wrongRows))
+}
+
+func TestDisablingAdmitTurnsOffOnlyTheChecks(t *testing.T) {
+	db := newOutbox(t)
+	db.exec(`ALTER TABLE outbox.messages DISABLE TRIGGER admit; INSERT INTO outbox.messages (topic, key) VALUES ('', 'k')`)
+	db.exec(everyShape)
+	assert.Equal(t, "0", db.text(wrongRows))
+}

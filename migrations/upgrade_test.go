@@ -88,3 +88,14 @@ func TestTheDoorbellRingsInEachTransactionUnlessItsTriggerIsOff(t *testing.T) {
 		require.Equal(t, want, got.Payload)
 	}
 }
+
+func TestAnUpgradeKeepsTheIdForAUsersTrigger(t *testing.T) {
+	t.Parallel()
+	db := firstRelease(t)
+	db.exec(`CREATE FUNCTION set_key() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.key := NEW.id; RETURN NEW; END';
+		CREATE TRIGGER set_key BEFORE INSERT ON outbox.messages FOR EACH ROW EXECUTE FUNCTION set_key()`)
+	require.NoError(t, db.migrate())
+	db.exec(everyShape)
+	assert.Equal(t, "60", db.text(`SELECT count(*) FROM outbox.messages WHERE key = id::text`))
+	assert.Equal(t, "0", db.text(wrongRows))
+}

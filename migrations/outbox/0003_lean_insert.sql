@@ -1,5 +1,5 @@
 -- Postgres prepares a table's checks, generated columns, defaults and trigger
--- conditions anew for every statement. This gives their work to the trigger
+-- conditions anew for every statement. This gives their work to the function
 -- admit, which needs less for it. No row is read or rewritten.
 
 -- The factor puts the milliseconds into the first six bytes. 112 is version 7.
@@ -53,7 +53,9 @@ BEGIN
             END IF;
 
             -- Replication and restores bring rows that were admitted elsewhere.
-            IF current_setting('session_replication_role') <> 'replica' THEN
+            IF current_setting('session_replication_role') <> 'replica' AND NOT EXISTS (
+                SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = TG_RELID AND tgname = 'admit' AND tgenabled IN ('D', 'R'))
+            THEN
                 -- A row from a dump has both, and has them right.
                 IF num_nonnulls(NEW.lane, NEW.size) > 0
                     AND (NEW.lane = coalesce(hashtext(NEW.key), NEW.lane) & 31 AND NEW.size = size) IS NOT TRUE
@@ -181,13 +183,24 @@ BEGIN
 
     -- Without defaults, a row that bypasses admit is refused, and not put in a wrong lane.
     ALTER TABLE outbox.messages
-        ALTER id DROP DEFAULT,
         ALTER lane DROP EXPRESSION,
         ALTER size DROP EXPRESSION,
         DROP CONSTRAINT messages_status_check,
         ADD route_deadline timestamptz;
     COMMENT ON COLUMN outbox.messages.route_deadline IS
         'Set while a row waits for its missing route, to when its attempts would run out.';
+
+    -- A user's trigger may read the id before admit has run.
+    IF NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = 'outbox.messages'::regclass AND tgtype & 7 = 7 AND tgname <> 'admit') THEN
+        ALTER TABLE outbox.messages ALTER id DROP DEFAULT;
+    END IF;
+
+    -- Triggers fire in the order of their names, and a user's may set the key, so
+    -- this one sorts last. The trigger admit remains the switch for its checks.
+    CREATE TRIGGER "~admit" BEFORE INSERT ON outbox.messages
+        FOR EACH ROW EXECUTE FUNCTION outbox.admit();
+    CREATE OR REPLACE TRIGGER admit AFTER TRUNCATE ON outbox.messages
+        FOR EACH STATEMENT WHEN (false) EXECUTE FUNCTION outbox.admit();
 
     -- An insert spends less if admit rings for it. This trigger remains the switch for that.
     IF doorbell IS NOT NULL THEN
@@ -209,7 +222,7 @@ BEGIN
 
     -- Like a check or a generated column, they also hold under session_replication_role = replica.
     ALTER TABLE outbox.messages
-        ENABLE ALWAYS TRIGGER admit, ENABLE ALWAYS TRIGGER derive, ENABLE ALWAYS TRIGGER revive;
+        ENABLE ALWAYS TRIGGER "~admit", ENABLE ALWAYS TRIGGER derive, ENABLE ALWAYS TRIGGER revive;
 
     ALTER TABLE outbox.schema_migrations ALTER version SET DEFAULT 3;
     INSERT INTO outbox.schema_migrations DEFAULT VALUES;

@@ -51,6 +51,11 @@ UNION ALL
 SELECT format('the trigger %I on %s can undo the relay''s marks', tgname, name), format('ALTER TABLE %s DISABLE TRIGGER %I;', name, tgname), false, false
 FROM messages m JOIN pg_trigger ON tgrelid = m.oid WHERE tgtype & 3 = 3 AND tgtype & 24 <> 0 AND tgenabled IN ('O', 'A')
 UNION ALL
+-- Before, for each row, on INSERT, and later in the order of names than the trigger that sets the lane.
+SELECT format('the trigger %I on %s fires after "~admit" has set the lane, so a key that it sets loses its order', tgname, name),
+       format('ALTER TRIGGER %I ON %s RENAME TO %I;', tgname, name, ('zz_' || tgname)::name), false, false
+FROM messages m JOIN pg_trigger ON tgrelid = m.oid WHERE tgtype & 7 = 7 AND tgname > '~admit' AND tgenabled <> 'D'
+UNION ALL
 SELECT format('the rule %I on %s can divert writes', rulename, name), format('ALTER TABLE %s DISABLE RULE %I;', name, rulename), false, false
 FROM messages m JOIN pg_rewrite ON ev_class = m.oid WHERE ev_enabled IN ('O', 'A')
 ORDER BY 3 DESC, 1
