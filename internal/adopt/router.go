@@ -248,9 +248,17 @@ func (r *Router) setConnectorOption(option, value string) string {
 	case option == "publication.name":
 		r.Publication = value
 	case option == "column.include.list":
-		r.IncludeColumns = value
+		r.columns.include = value
 	case option == "column.exclude.list":
-		r.ExcludeColumns = value
+		r.columns.exclude = value
+	case option == "table.include.list":
+		r.tables.include = value
+	case option == "table.exclude.list":
+		r.tables.exclude = value
+	case option == "schema.include.list":
+		r.schemas.include = value
+	case option == "schema.exclude.list":
+		r.schemas.exclude = value
 	case option == "skipped.operations" && slices.Contains(splitList(strings.ToLower(value)), "c"):
 		return "the trigger copies every insert"
 	case option == "post.processors", option == "producer.override.interceptor.classes",

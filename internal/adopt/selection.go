@@ -9,15 +9,16 @@ import (
 
 // Selection holds the connector's settings that choose which rows and columns Debezium reads.
 type Selection struct {
-	Publication                    string // empty if unknown, so that every one counts
-	IncludeColumns, ExcludeColumns string // lists of regular expressions
+	Publication              string // empty if unknown, so that every one counts
+	schemas, tables, columns filter
 }
 
 func (t table) publishedBy(name string) bool { return t.Publication == "" || t.Publication == name }
 
 // checkRows refuses a table of which Debezium sends other rows than a trigger would copy.
 func (t table) checkRows() error {
-	var problems []error
+	feature := "the table " + t.String()
+	problems := []error{t.schemas.check("schema", t.Schema, feature), t.tables.check("table", t.Schema+"."+t.Name, feature)}
 	for _, child := range t.Heirs {
 		problems = append(problems, unmatched("the table "+child+", which inherits from "+t.String(),
 			"a trigger on the parent misses its inserts; adopt each child, or use declarative partitions"))
@@ -46,13 +47,21 @@ func (t table) checkColumn(name string) error {
 			return unmatched(feature, "the publication "+p.Name+" leaves it out"+otherPublication)
 		}
 	}
+	return t.columns.check("column", t.Schema+"."+t.Name+"."+name, feature)
+}
+
+// filter is a pair of lists of regular expressions, such as table.include.list and table.exclude.list.
+type filter struct{ include, exclude string }
+
+// check refuses a feature whose name the lists of that kind leave out.
+func (f filter) check(kind, name, feature string) error {
 	for _, list := range []struct {
 		option, patterns string
 		wanted           bool
-	}{{"column.include.list", t.IncludeColumns, true}, {"column.exclude.list", t.ExcludeColumns, false}} {
+	}{{kind + ".include.list", f.include, true}, {kind + ".exclude.list", f.exclude, false}} {
 		listed := false
 		for _, pattern := range splitList(list.patterns) {
-			matches, err := regexp.MatchString(`(?i)^(?:`+pattern+`)$`, t.Schema+"."+t.Name+"."+name)
+			matches, err := regexp.MatchString(`(?i)^(?:`+pattern+`)$`, name)
 			if err != nil {
 				return unmatched(list.option, fmt.Sprintf("the pattern %q cannot be read", pattern))
 			}

@@ -26,6 +26,12 @@ func TestWhatDecidesDebeziumsRowsOrBytesIsMatchedOrRefused(t *testing.T) {
 		"an excluded column":     {settings: `"column.exclude.list": "public\\.outboxevent\\.pay.*"`, refused: "column.exclude.list"},
 		"another table's column": {settings: `"column.exclude.list": "public.users.payload"`},
 		"a column not included":  {settings: `"column.include.list": "public.outboxevent.(id|aggregate.*)"`, refused: "column.include.list"},
+		"an included table":      {settings: `"table.include.list": "a.b, PUBLIC.outbox.*", "schema.include.list": "public"`},
+		"a table not included":   {settings: `"table.include.list": "public.outbox"`, refused: "table.include.list"},
+		"an excluded table":      {settings: `"table.exclude.list": "public.outbox.*"`, refused: "table.exclude.list"},
+		"a schema not included":  {settings: `"schema.include.list": "shop"`, refused: "schema.include.list"},
+		"an excluded schema":     {settings: `"schema.exclude.list": "pub.*"`, refused: "schema.exclude.list"},
+		"others excluded":        {settings: `"schema.exclude.list": "pub", "table.exclude.list": "outboxevent"`},
 		"an interceptor":         {settings: `"producer.override.interceptor.classes": "example.Mine"`, refused: "interceptor.classes"},
 	} {
 		t.Run(name, func(t *testing.T) {

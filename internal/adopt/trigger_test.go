@@ -100,6 +100,14 @@ func TestCommittedInsertsAreCopiedAsInserted(t *testing.T) {
 	assert.Equal(t, []string{"1|false", "NULL|true"}, db.messages("key, payload = "+large+"::text"))
 }
 
+func TestInsertsOfAReplicaSessionAreCopied(t *testing.T) {
+	db := newDatabase(t, "CREATE TABLE outboxevent "+usualColumns+" PARTITION BY HASH (id)")
+	db.exec(db.script(usual("outboxevent")))
+	db.exec("CREATE TABLE part PARTITION OF outboxevent FOR VALUES WITH (MODULUS 1, REMAINDER 0)")
+	db.exec("SET session_replication_role = replica;" + event("k"))
+	assert.Equal(t, []string{"k"}, db.messages("key"))
+}
+
 // An ORM may insert the event before it locks the entity.
 func TestOrderIsThatOfTheCommits(t *testing.T) {
 	db := newDatabase(t, "CREATE TABLE outboxevent "+usualColumns+" PARTITION BY HASH (id);"+
