@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"net"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,20 +18,38 @@ import (
 
 var tlsVersions = map[string]uint16{"tlsv1": tls.VersionTLS10, "tlsv1.1": tls.VersionTLS11, "tlsv1.2": tls.VersionTLS12, "tlsv1.3": tls.VersionTLS13}
 
+// variables stand in for absent options, as in libpq. pgx reads the others itself.
+var variables = map[string]string{
+	"hostaddr": "PGHOSTADDR", "gssencmode": "PGGSSENCMODE", "requirepeer": "PGREQUIREPEER", "sslcrl": "PGSSLCRL", "sslcrldir": "PGSSLCRLDIR",
+	"ssl_min_protocol_version": "PGSSLMINPROTOCOLVERSION", "ssl_max_protocol_version": "PGSSLMAXPROTOCOLVERSION",
+}
+
+// option returns an option's value, and its name for an error.
+func option(conn *pgconn.Config, name string) (value, label string) {
+	value, given := conn.RuntimeParams[name]
+	if variable, has := variables[name]; has && !given {
+		value, name = os.Getenv(variable), name+" from "+variable
+	}
+	return strings.TrimSpace(value), name
+}
+
 // applyOptions takes those of libpq's options that pgx does not know, and would send to the server as settings.
 func applyOptions(conn *pgconn.Config) error {
 	dialer := &net.Dialer{Timeout: conn.ConnectTimeout, KeepAliveConfig: net.KeepAliveConfig{Enable: true}}
-	for _, name := range slices.Sorted(maps.Keys(conn.RuntimeParams)) {
-		apply, value := optionFor(name, conn, dialer), strings.TrimSpace(conn.RuntimeParams[name])
+	names := maps.Clone(variables)
+	maps.Copy(names, conn.RuntimeParams)
+	for _, name := range slices.Sorted(maps.Keys(names)) {
+		apply := optionFor(name, conn, dialer)
 		if apply == nil {
 			continue
 		}
+		value, label := option(conn, name)
 		delete(conn.RuntimeParams, name)
 		if value == "" {
 			continue
 		}
 		if err := apply(value); err != nil {
-			return fmt.Errorf("has the option %s, which %w", name, err)
+			return fmt.Errorf("has the option %s, which %w", label, err)
 		}
 	}
 	conn.DialFunc = dialer.DialContext

@@ -32,7 +32,7 @@ func Parse(text string) (*pgxpool.Config, error) {
 		return nil, errSwallowed
 	}
 	// Without a host pgx takes a socket, and prepares no TLS.
-	if addresses := conn.RuntimeParams["hostaddr"]; ipList.MatchString(addresses) && strings.HasPrefix(conn.Host, "/") {
+	if addresses, _ := option(conn, "hostaddr"); ipList.MatchString(addresses) && strings.HasPrefix(conn.Host, "/") {
 		if config, err = pgxpool.ParseConfig(with(text, "host="+addresses)); err != nil {
 			return nil, ErrMalformed
 		}
@@ -58,12 +58,12 @@ func swallowsPassword(conn *pgconn.Config) bool {
 }
 
 // with adds an option, which overrides an earlier one of its name.
-func with(text, option string) string {
+func with(text, setting string) string {
 	switch {
 	case !strings.HasPrefix(text, "postgres://") && !strings.HasPrefix(text, "postgresql://"):
-		return text + " " + option
+		return text + " " + setting
 	case strings.Contains(text, "?"):
-		return text + "&" + option
+		return text + "&" + setting
 	}
-	return text + "?" + option
+	return text + "?" + setting
 }

@@ -32,3 +32,28 @@ func TestAPasswordMayLookLikeAnOption(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, "a password=b", config.ConnConfig.Password)
 }
+
+func TestVariablesStandInForAbsentOptions(t *testing.T) {
+	for _, variable := range []string{"PGSSLCRL", "PGSSLCRLDIR", "PGSSLMINPROTOCOLVERSION", "PGSSLMAXPROTOCOLVERSION", "PGGSSENCMODE", "PGREQUIREPEER", "PGHOSTADDR"} {
+		t.Run(variable, func(t *testing.T) {
+			t.Setenv(variable, "require")
+			_, err := Parse("host=a.test")
+			assert.ErrorContains(t, err, variable)
+		})
+	}
+
+	t.Setenv("PGGSSENCMODE", "require")
+	t.Setenv("PGSSLMINPROTOCOLVERSION", "TLSv1.3")
+	t.Setenv("PGHOSTADDR", "127.0.0.2")
+	for _, text := range []string{"host=a.test sslmode=require gssencmode=disable", "postgres:///db?sslmode=require&gssencmode=disable"} {
+		config, err := Parse(text)
+		require.NoError(t, err)
+		conn := config.ConnConfig
+		assert.Empty(t, conn.RuntimeParams)
+		require.NotNil(t, conn.TLSConfig)
+		assert.EqualValues(t, tls.VersionTLS13, conn.TLSConfig.MinVersion)
+		addresses, err := conn.LookupFunc(t.Context(), conn.Host)
+		require.NoError(t, err)
+		assert.Equal(t, []string{"127.0.0.2"}, addresses)
+	}
+}
