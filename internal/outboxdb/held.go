@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/outboxrelay/outbox-relay/internal/rules"
 )
@@ -49,14 +50,20 @@ func keysOf(rows []rules.Row, lanes uint32) []rules.Key {
 }
 
 const freeSQL = `
-	UPDATE outbox.messages SET status = 'pending'
-	WHERE destination = $1 AND status || '' = 'held' AND id = ANY (ARRAY(
+	WITH chosen AS (
 		SELECT first.id FROM unnest($2::smallint[], $3::text[], $4::int[]) k (lane, key, rows), LATERAL (
 			SELECT id FROM outbox.messages
 			WHERE destination = $1 AND status = 'held' AND lane = k.lane AND key = k.key
-			ORDER BY seq LIMIT k.rows) first))`
+			ORDER BY seq LIMIT k.rows) first
+	), opened AS (
+		UPDATE outbox.messages SET status = 'pending'
+		WHERE destination = $1 AND status || '' = 'held' AND id = ANY (ARRAY(SELECT id FROM chosen))
+		RETURNING id, lane, seq, status = 'pending' AS took) `
 
-var releaseSQL = `WITH opened AS (` + freeSQL + ` RETURNING lane, seq) ` + statement("reopen")
+var releaseSQL = freeSQL + statement("reopen")
+
+const rescueSQL = freeSQL + `
+	SELECT count(*) FILTER (WHERE took), ARRAY(SELECT id FROM chosen EXCEPT SELECT id FROM opened WHERE took) FROM opened`
 
 func (q *Queue) releaseArgs(releases []rules.Release) []any {
 	var lanes, rows []int
@@ -67,7 +74,7 @@ func (q *Queue) releaseArgs(releases []rules.Release) []any {
 	return []any{q.destination, lanes, names, rows}
 }
 
-// queueRelease needs the lanes locked.
+// queueRelease needs the lanes locked. A row that it misses is left for Reopen, which reports it.
 func (q *Queue) queueRelease(b *pgx.Batch, releases []rules.Release) {
 	if len(releases) > 0 {
 		b.Queue(releaseSQL, q.releaseArgs(releases)...)
@@ -105,9 +112,15 @@ var reopenSQL = `
 // Reopen waits for the lane, frees the given held rows of it, and lowers every
 // relay's floor to the lane's first pending row.
 func (q *Queue) Reopen(ctx context.Context, lane int, releases []rules.Release) error {
-	return q.transact(ctx, func(b *pgx.Batch) {
+	var freed int
+	var missed []pgtype.UUID
+	err := q.transact(ctx, func(b *pgx.Batch) {
 		waitForLane(b, q.destination, lane)
-		b.Queue(freeSQL, q.releaseArgs(releases)...)
+		oneRow(b.Queue(rescueSQL, q.releaseArgs(releases)...), &freed, &missed)
 		b.Queue(reopenSQL, q.destination, lane)
 	})
+	if err != nil {
+		return err
+	}
+	return q.checkMissed(ctx, missed, freed, `status || '' = 'held'`)
 }

@@ -2,6 +2,8 @@ package outboxdb
 
 import (
 	"context"
+	"maps"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -42,27 +44,40 @@ const dueSQL = `
 		 ORDER BY deliver_at, seq LIMIT $2::int)
 	) due WHERE ` + myTurn + ` LIMIT $2::int`
 
+const isDue = `status || '' = 'scheduled' AND (deliver_at > statement_timestamp()) IS NOT TRUE`
+
 const promoteSQL = `
 	UPDATE outbox.messages SET status = 'pending', seq = DEFAULT
-	WHERE destination = $1 AND id = $2 AND status || '' = 'scheduled' AND (deliver_at > statement_timestamp()) IS NOT TRUE`
+	WHERE destination = $1 AND id = $2 AND ` + isDue + ` RETURNING id, status = 'pending'`
 
 // Promote makes up to limit due rows pending, each under a new seq, and
 // returns how many. It takes a statement a row, because one statement for all
 // would number them in the order of its plan.
 func (q *Queue) Promote(ctx context.Context, limit int) (int, error) {
-	promote := &pgx.Batch{}
+	promote, missed, promoted := &pgx.Batch{}, map[pgtype.UUID]bool{}, 0
 	tx, err := q.open(ctx, readCommitted, timeLeft(ctx), func(b *pgx.Batch) {
 		q.takeTurn(b, lockSchedule)
 		var id pgtype.UUID
-		eachRow(b.Queue(dueSQL, q.destination, limit), []any{&id},
-			func() { promote.Queue(promoteSQL, q.destination, id) })
+		var took bool
+		eachRow(b.Queue(dueSQL, q.destination, limit), []any{&id}, func() {
+			missed[id] = true
+			eachRow(promote.Queue(promoteSQL, q.destination, id), []any{&id, &took}, func() {
+				if took {
+					delete(missed, id)
+					promoted++
+				}
+			})
+		})
 	})
 	if err != nil {
 		return 0, err
 	}
-	defer tx.End(ctx)
-	n := promote.Len()
-	return n, tx.commit(ctx, promote)
+	err = tx.commit(ctx, promote)
+	tx.End(ctx)
+	if err != nil {
+		return 0, err
+	}
+	return promoted, q.checkMissed(ctx, slices.Collect(maps.Keys(missed)), promoted, isDue)
 }
 
 var purgeSQL = statement("purge")
@@ -73,9 +88,13 @@ type PurgeCursor struct{ from pgtype.Timestamptz }
 
 // Purge deletes up to limit rows that have been final for longer than age.
 func (q *Queue) Purge(ctx context.Context, cursor *PurgeCursor, age time.Duration, limit int) (deleted int, err error) {
+	var missed []pgtype.UUID
 	err = q.transact(ctx, func(b *pgx.Batch) {
 		q.takeTurn(b, lockRetention)
-		oneRow(b.Queue(purgeSQL, q.destination, cursor.from, age, limit), &deleted, &cursor.from)
+		oneRow(b.Queue(purgeSQL, q.destination, cursor.from, age, limit), &deleted, &cursor.from, &missed)
 	})
-	return deleted, err
+	if err != nil {
+		return 0, err
+	}
+	return deleted, q.checkMissed(ctx, missed, deleted, `status || '' IN ('sent', 'discarded', 'expired', 'unconfirmed')`)
 }

@@ -133,8 +133,7 @@ func (c *openClaim) storeMoved(ctx context.Context, batch *rules.Batch, indexes 
 	if err := c.send(ctx, b); err != nil || left == 0 {
 		return err
 	}
-	return fmt.Errorf("the database ignored the change to %d of %d rows: look on the table of messages for "+
-		"a row-level security policy, a trigger or a rule that stands in the way", left, len(indexes))
+	return ignoredChange(left, len(indexes))
 }
 
 func failureColumns(verdicts []rules.Verdict, indexes []int) []any {
