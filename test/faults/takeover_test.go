@@ -93,7 +93,8 @@ func TestASilentRelayLosesItsClaimsAndComesBackHarmless(t *testing.T) {
 // The server's idle timeout does not end a backend that is stuck sending.
 func TestARelayThatFallsSilentWhileReadingALargeBatchLosesIt(t *testing.T) {
 	t.Parallel()
-	settings := []string{shortClaims, "RELAY_WORKERS=1", "RELAY_BATCH_BYTES=64MiB"}
+	// Each row is within its share of the bytes, and so comes with the claim's first read.
+	settings := []string{shortClaims, "RELAY_WORKERS=1", "RELAY_BATCH_BYTES=64MiB", "RELAY_BATCH_SIZE=120"}
 	for name, start := range silences {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
