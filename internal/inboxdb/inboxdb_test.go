@@ -28,6 +28,7 @@ func TestStatementsRunInTheSchemaThatTheyAreBoundTo(t *testing.T) {
 	const schema = `My "inbox".`
 	ctx, pool := t.Context(), newPool(t, `
 		SELECT inbox.park('billing', 'failed', 'declined', '1');
+		DROP FUNCTION inbox.note_written, inbox.note_deleted CASCADE; -- their text names the schema
 		ALTER SCHEMA inbox RENAME TO "My ""inbox""."`)
 	store := New(pool, schema)
 
