@@ -32,10 +32,7 @@ var benchHandlers = map[string][]string{
 
 type deliverFunc func(context.Context, Message) error
 
-func benchSetUp(b *testing.B, statements []string) (bare, withInbox deliverFunc) {
-	server, err := testenv.StartPostgres(b.Context()) // unlike the shared one, it syncs to disk
-	require.NoError(b, err)
-	b.Cleanup(server.Close)
+func benchPool(b *testing.B, server *testenv.Postgres) *pgxpool.Pool {
 	pool, err := pgxpool.New(b.Context(), server.NewOutbox(b)+"&pool_max_conns=8")
 	require.NoError(b, err)
 	b.Cleanup(pool.Close)
@@ -45,8 +42,11 @@ func benchSetUp(b *testing.B, statements []string) (bare, withInbox deliverFunc)
 		INSERT INTO accounts SELECT generate_series(-10000, 10000);
 		ANALYZE accounts`)
 	require.NoError(b, err)
+	return pool
+}
 
-	handler := func(ctx context.Context, tx pgx.Tx, m Message) error {
+func benchHandler(statements []string) Handler {
+	return func(ctx context.Context, tx pgx.Tx, m Message) error {
 		for _, sql := range statements {
 			if _, err := tx.Exec(ctx, sql, m.Key); err != nil {
 				return err
@@ -54,6 +54,13 @@ func benchSetUp(b *testing.B, statements []string) (bare, withInbox deliverFunc)
 		}
 		return nil
 	}
+}
+
+func benchSetUp(b *testing.B, statements []string) (bare, withInbox deliverFunc) {
+	server, err := testenv.StartPostgres(b.Context()) // unlike the shared one, it syncs to disk
+	require.NoError(b, err)
+	b.Cleanup(server.Close)
+	pool, handler := benchPool(b, server), benchHandler(statements)
 	in, err := New(pool, Config{Consumer: "bench"}, handler)
 	require.NoError(b, err)
 	return func(ctx context.Context, m Message) error {

@@ -25,7 +25,7 @@ func (in *Inbox) blame(ctx context.Context, d *delivery, err error, disconnected
 	permanent := errors.Is(err, ErrPermanent)
 	if d.spared < retry.MaxFree && (disconnected || !permanent && slices.Contains(passingCodes, inboxdb.SQLState(err))) {
 		d.spared++
-		in.log.Debug("trying again at no cost", "id", d.ID, "topic", d.Topic, "error", errorText(err))
+		in.log.Debug("trying again at no cost", "id", d.ID, "topic", d.Topic, "error", inboxdb.ErrorText(err))
 		return &retry.Refusal{Reason: retry.Failed, Err: err, Free: true}, nil
 	}
 	return in.charge(d, err), nil
@@ -34,6 +34,6 @@ func (in *Inbox) blame(ctx context.Context, d *delivery, err error, disconnected
 // charge makes a handler's failure cost the message an attempt.
 func (in *Inbox) charge(d *delivery, err error) *retry.Refusal {
 	in.metrics.Failures.Inc()
-	in.log.Warn("the handler failed", "id", d.ID, "topic", d.Topic, "error", errorText(err))
+	in.log.Warn("the handler failed", "id", d.ID, "topic", d.Topic, "error", inboxdb.ErrorText(err))
 	return &retry.Refusal{Reason: retry.Failed, Err: err, Permanent: errors.Is(err, ErrPermanent)}
 }

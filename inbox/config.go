@@ -11,6 +11,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
 )
 
 // Config describes one consumer. Consumer is required; any other field left at
@@ -22,10 +24,12 @@ type Config struct {
 	// Identity covers messages without an id (RequireID).
 	Identity Identity
 
-	// MaxAttempts is how often the handler may fail before the message is
-	// parked (5). An outage of the database costs no attempt.
+	// MaxAttempts is how often the handler may fail before the message is parked
+	// for an operator. Left at zero, five quick attempts are followed by those of
+	// the SQL function inbox.configure, which by default span about an hour. An
+	// outage of the database costs no attempt.
 	MaxAttempts int
-	// RetryMin (200ms) and RetryMax (10s) bound the doubling wait between attempts.
+	// RetryMin (200ms) and RetryMax (10s) bound the doubling wait between quick attempts.
 	RetryMin, RetryMax time.Duration
 	// Timeout bounds one attempt, with its transaction (30s).
 	Timeout time.Duration
@@ -47,6 +51,8 @@ type Config struct {
 	Logger *slog.Logger
 	// Metrics, if set, gets the collectors. Several consumers can share one.
 	Metrics prometheus.Registerer
+
+	heals bool // MaxAttempts was left at zero
 }
 
 // Cache remembers claims that have committed. It may forget or fail at any
@@ -65,6 +71,7 @@ var sqlLevels = map[pgx.TxIsoLevel]sql.IsolationLevel{
 }
 
 func (c Config) withDefaults() Config {
+	c.heals = c.MaxAttempts == 0
 	c.MaxAttempts = cmp.Or(c.MaxAttempts, 5)
 	c.RetryMin = cmp.Or(c.RetryMin, 200*time.Millisecond)
 	c.RetryMax = cmp.Or(c.RetryMax, max(c.RetryMin, 10*time.Second))
@@ -82,7 +89,7 @@ func (c Config) validate() error {
 		}
 	}
 	_, knownLevel := sqlLevels[c.Isolation]
-	need(c.Consumer != "" && len(c.Consumer) <= 255 && isText(c.Consumer), "Consumer", "text of 1 to 255 bytes")
+	need(c.Consumer != "" && len(c.Consumer) <= 255 && inboxdb.IsText(c.Consumer), "Consumer", "text of 1 to 255 bytes")
 	need(c.Identity >= RequireID && c.Identity <= JSONDigest, "Identity", "RequireID, BodyDigest or JSONDigest")
 	need(c.MaxAttempts > 0, "MaxAttempts", "positive")
 	need(c.RetryMin > 0, "RetryMin", "positive")

@@ -20,6 +20,7 @@ import (
 	"github.com/outboxrelay/outbox-relay/inbox/internal/metrics"
 	"github.com/outboxrelay/outbox-relay/inbox/internal/retry"
 	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
+	"github.com/outboxrelay/outbox-relay/internal/inboxmetrics"
 )
 
 // Handler applies one message through tx, where it can also enqueue follow-up
@@ -86,7 +87,7 @@ func newInbox(config Config, db inboxdb.Consumer, handle txHandler) (*Inbox, err
 	if err := config.validate(); err != nil {
 		return nil, err
 	}
-	m, err := metrics.New(config.Consumer, config.Metrics)
+	m, err := metrics.New(config.Consumer, config.Metrics, inboxmetrics.Backlog(config.Consumer, db.Backlog))
 	if err != nil {
 		return nil, fmt.Errorf("inbox: %w", err)
 	}

@@ -39,11 +39,16 @@ func TestOneEffectForEachConsumerAndID(t *testing.T) {
 	for _, family := range families {
 		m := family.GetMetric()[0]
 		require.Equal(t, "billing", m.GetLabel()[0].GetValue())
-		got[strings.TrimPrefix(family.GetName(), "outbox_inbox_")] = m.GetCounter().GetValue() + float64(m.GetHistogram().GetSampleCount())
+		if family.GetName() == "outbox_inbox_backlog_messages" {
+			m = family.GetMetric()[1] // parked
+		}
+		got[strings.TrimPrefix(family.GetName(), "outbox_inbox_")] = m.GetCounter().GetValue() + m.GetGauge().GetValue() + float64(m.GetHistogram().GetSampleCount())
 	}
 	assert.Equal(t, map[string]float64{
 		"processed_total": 2, "duplicates_total": 1, "conflicts_total": 1, "parked_total": 1, "failures_total": 0, "handler_seconds": 2,
+		"backlog_up": 1, "backlog_messages": 1, "oldest_seconds": got["oldest_seconds"],
 	}, got)
+	assert.Positive(t, got["oldest_seconds"])
 }
 
 func TestRivalsForOneIDHaveOneEffect(t *testing.T) {

@@ -7,10 +7,10 @@ import (
 	"fmt"
 	"strings"
 	"time"
-	"unicode/utf8"
 
 	"github.com/gowebpki/jcs"
 
+	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
@@ -66,7 +66,7 @@ const (
 // Of returns the message's own id, or else what stands in for it.
 func (i Identity) Of(m Message) (string, error) {
 	switch {
-	case len(m.ID) > maxIDBytes || !isText(m.ID):
+	case len(m.ID) > maxIDBytes || !inboxdb.IsText(m.ID):
 		return "", fmt.Errorf("the message id is not text of at most %d bytes", maxIDBytes)
 	case strings.TrimSpace(m.ID) != "":
 		return m.ID, nil
@@ -82,8 +82,6 @@ func (i Identity) Of(m Message) (string, error) {
 		return "", errors.New("the message has no id; if its producer sends none, set Config.Identity")
 	}
 }
-
-func isText(s string) bool { return utf8.ValidString(s) && !strings.ContainsRune(s, 0) }
 
 // Verify checks the body against the header outbox-sha256, if there is one.
 func (m Message) Verify() error { return m.verify(hexDigest(m.Body)) }

@@ -1,6 +1,7 @@
 package inbox
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"log/slog"
@@ -75,6 +76,7 @@ func (r *rig) config(c Config) Config {
 	if c.Consumer == "" {
 		c.Consumer = "billing"
 	}
+	c.MaxAttempts = cmp.Or(c.MaxAttempts, 5) // healing has tests of its own
 	c.RetryMin, c.RetryMax = time.Millisecond, time.Millisecond
 	c.Logger = slog.New(slog.NewTextHandler(io.MultiWriter(r.t.Output(), &r.log), nil))
 	return c

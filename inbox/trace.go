@@ -38,7 +38,7 @@ func startSpan(ctx context.Context, consumer string, m *Message, duplicate bool)
 }
 
 func failSpan(span trace.Span, err error) {
-	span.SetStatus(codes.Error, errorText(err))
+	span.SetStatus(codes.Error, inboxdb.ErrorText(err))
 	span.SetAttributes(attribute.String("error.type", errorType(err)))
 }
 

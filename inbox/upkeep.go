@@ -9,14 +9,15 @@ import (
 	"time"
 
 	"github.com/outboxrelay/outbox-relay/inbox/internal/retry"
+	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/migrate"
 	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
 const parkedInterval, expiryInterval = 500 * time.Millisecond, time.Minute
 
-// Run implements Processor. It runs the parked messages that an operator has
-// retried or that no longer wait for another, and deletes old claims. It fails
+// Run implements Processor. It runs the parked messages that are due for a
+// retry or no longer wait for another, and deletes old claims. It fails
 // only when the schema is missing or too old.
 func (in *Inbox) Run(ctx context.Context) error {
 	for n := 1; ; n++ {
@@ -70,7 +71,7 @@ func (in *Inbox) runParked(ctx context.Context) (time.Duration, error) {
 		}
 		after = id
 		m := Message{ID: row.MessageID, Topic: row.Topic, Key: string(row.Key), Type: row.Type, ContentType: row.ContentType,
-			Headers: decodeHeaders(row.Headers), Body: row.Body}
+			Headers: inboxdb.DecodeHeaders(row.Headers), Body: row.Body}
 		if err := in.runLeased(ctx, &delivery{Message: m, digest: in.parkedDigest(m), attempts: row.Attempts, parkedID: id}, start.Add(lease)); err != nil {
 			return 0, err
 		}
@@ -120,21 +121,37 @@ func (in *Inbox) attemptLeased(ctx context.Context, d *delivery, leaseEnd time.T
 func (in *Inbox) runLeased(ctx context.Context, d *delivery, leaseEnd time.Time) error {
 	refusal := &retry.Refusal{Reason: retry.Crashed, Err: retry.ErrCrashed}
 	// A lease counts its attempt beforehand, and a last attempt that fails leaves the
-	// message for an operator. So a count above the limit means that the last one crashed.
-	if d.attempts <= in.config.MaxAttempts {
-		var err error
-		if refusal, err = in.attemptLeased(ctx, d, leaseEnd); err != nil {
-			_ = in.retry.Persist(ctx, func() error { return in.db.Refund(ctx, d.parkedID, d.attempts) })
-			return d.named(err)
-		} else if refusal == nil {
+	// message for an operator. So one after the last means that the last crashed.
+	delay, err := in.waitAfter(ctx, d.attempts-1)
+	if err == nil && delay.Valid {
+		if refusal, err = in.attemptLeased(ctx, d, leaseEnd); refusal == nil && err == nil {
 			return nil
 		}
 	}
-	again := refusal.Reason == retry.Failed && !refusal.Permanent && d.attempts < in.config.MaxAttempts
-	delay := sql.NullInt64{Int64: in.retry.Handler.After(d.attempts).Milliseconds(), Valid: again}
-	err := in.retry.Persist(ctx, func() error { return in.db.Repark(ctx, d.parkedID, refusal.Reason, errorText(refusal.Err), delay) })
-	if err == nil && !again {
+	if err != nil {
+		_ = in.retry.Persist(ctx, func() error { return in.db.Refund(ctx, d.parkedID, d.attempts) })
+		return d.named(err)
+	}
+	delay = sql.NullInt64{}
+	err = in.retry.Persist(ctx, func() (err error) {
+		if refusal.Reason == retry.Failed && !refusal.Permanent {
+			if delay, err = in.waitAfter(ctx, d.attempts); err != nil {
+				return err
+			}
+		}
+		return in.db.Repark(ctx, d.parkedID, refusal.Reason, inboxdb.ErrorText(refusal.Err), delay)
+	})
+	if err == nil && !delay.Valid {
 		in.noteParked(d, refusal)
 	}
 	return err
+}
+
+// waitAfter is the wait in milliseconds after a message's nth attempt, or null if
+// that is its last. The quick attempts count as the first of the consumer's policy.
+func (in *Inbox) waitAfter(ctx context.Context, n int) (sql.NullInt64, error) {
+	if n >= in.config.MaxAttempts && in.config.heals {
+		return in.db.RetryWait(ctx, n-in.config.MaxAttempts+1)
+	}
+	return sql.NullInt64{Int64: in.retry.Handler.After(max(n, 1)).Milliseconds(), Valid: n < in.config.MaxAttempts}, nil
 }

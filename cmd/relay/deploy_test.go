@@ -31,12 +31,16 @@ func repositoryFile(t *testing.T, path string) string {
 	return string(content)
 }
 
-// exportedMetrics returns the scrapes of a running relay and of an inbox.
+// exportedMetrics returns the scrapes of a running relay, a receiver and an inbox.
 func exportedMetrics(t *testing.T) string {
 	url := testenv.SharedPostgres(t).NewOutbox(t)
 	relay := start(t, "run", "RELAY_DATABASE_URL="+url, "RELAY_SINK=stdout")
 	var scrape string
 	eventually(t, "backlog_messages", func() string { scrape = relay.get("/metrics"); return scrape })
+	receiver := start(t, "receive", "RELAY_DATABASE_URL="+url, "RELAY_SOURCE=kafka", "RELAY_CONSUMER=mail", "RELAY_KAFKA_TOPICS=orders",
+		"RELAY_KAFKA_BROKERS="+closedAddress(t))
+	receiver.serves("/metrics", "backlog_messages")
+	scrape += receiver.get("/metrics")
 
 	pool, err := pgxpool.New(t.Context(), url)
 	require.NoError(t, err)

@@ -24,6 +24,7 @@ func doctorCommand() *cobra.Command {
 		Use:   "doctor",
 		Short: "Check the settings, database and broker, and say how to mend them",
 		Long: "Check the settings, database and broker that `relay run` would use, so give it the same environment.\n" +
+			"With RELAY_SOURCE it checks those of `relay receive`, and on a database with only an inbox it needs neither.\n" +
 			"It publishes nothing and creates nothing. It exits with 3 if a check fails.",
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -43,8 +44,25 @@ func doctorCommand() *cobra.Command {
 // examine goes on past a bad setting, to whatever does not depend on it.
 func examine(ctx context.Context, topics []string) []sinks.Finding {
 	var database databaseSettings
+	var receiving receiveSettings
 	settings := newRunSettings()
-	settingsErr := config.Load(&database, settings, &dashboardSettings{}, &logSettings{})
+	databaseErr, settingsErr, receivingErr := config.Load(&database), config.Load(settings), config.Load(&receiving)
+	sharedErr := config.Load(&httpSettings{}, &dashboardSettings{}, &logSettings{})
+	address, _ := databaseAddress(&database.URL) // Load has reported this error
+	if !settings.Sink.IsSet() && (receiving.Source.IsSet() || doctor.HasOnlyInbox(ctx, address)) {
+		from, sourceErr := receiving.source(slog.New(slog.DiscardHandler))
+		if receiving.Source.IsSet() {
+			sharedErr = errors.Join(sharedErr, receivingErr, sourceErr)
+		}
+		if receivingErr != nil {
+			from.inspect = nil
+		}
+		return append(checkSettings(errors.Join(databaseErr, sharedErr)), doctor.ExamineInbox(ctx, doctor.InboxPatient{
+			Database: address, Consumer: receiving.Consumer.Value, MaxWaiting: receiving.MaxWaiting.Value, Source: from.inspect,
+		})...)
+	}
+
+	settingsErr = errors.Join(databaseErr, settingsErr, sharedErr)
 	sink, sinkErr := openSink(settings.Sink.Value, slog.New(slog.DiscardHandler))
 	if sink != nil {
 		defer func() { _ = sink.Close() }()
@@ -53,10 +71,9 @@ func examine(ctx context.Context, topics []string) []sinks.Finding {
 		}
 	}
 	patient := doctor.Patient{
-		Destination: cmp.Or(settings.Destination.Value, "default"), PollOnly: !settings.Notify.Value, Sink: sink, Topics: topics,
+		Database: address, Destination: cmp.Or(settings.Destination.Value, "default"), PollOnly: !settings.Notify.Value, Sink: sink, Topics: topics,
 	}
-	// Load has reported these errors.
-	patient.Database.URL, _, _ = database.URL.Postgres()
+	// Load has reported this error.
 	patient.ListenURL, _, _ = settings.ListenURL.Postgres()
 	return append(checkSettings(errors.Join(settingsErr, sinkErr)), doctor.Examine(ctx, patient)...)
 }

@@ -18,13 +18,21 @@ import (
 	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/config"
 	"github.com/outboxrelay/outbox-relay/internal/dashboard"
-	"github.com/outboxrelay/outbox-relay/internal/engine"
-	"github.com/outboxrelay/outbox-relay/internal/metrics"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
+type httpSettings struct {
+	Addr config.Address `envconfig:"RELAY_HTTP_ADDR" default:"127.0.0.1:9464" desc:"Serves the dashboard, /metrics, /healthz and /readyz. Use :9464 for all interfaces."`
+}
+
+// daemon is a relay or a receiver.
+type daemon interface {
+	Live() error
+	Ready() error
+}
+
 // routes answers probes and scrapes under any host name. The dashboard checks its own.
-func routes(relay *engine.Engine, dashboard http.Handler) http.Handler {
+func routes(d daemon, dashboard http.Handler, metrics ...prometheus.Collector) http.Handler {
 	b := readBuild()
 	buildInfo := prometheus.NewGauge(prometheus.GaugeOpts{
 		Name:        "outbox_relay_build_info",
@@ -33,14 +41,15 @@ func routes(relay *engine.Engine, dashboard http.Handler) http.Handler {
 	})
 	buildInfo.Set(1)
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(metrics.New(relay), buildInfo, collectors.NewGoCollector(),
+	registry.MustRegister(metrics...)
+	registry.MustRegister(buildInfo, collectors.NewGoCollector(),
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 
 	mux := http.NewServeMux()
 	mux.Handle("/", dashboard)
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: 16}))
-	mux.Handle("GET /healthz", probe(relay.Live))
-	mux.Handle("GET /readyz", probe(relay.Ready))
+	mux.Handle("GET /healthz", probe(d.Live))
+	mux.Handle("GET /readyz", probe(d.Ready))
 	return mux
 }
 

@@ -28,13 +28,13 @@ func TestImportGraph(t *testing.T) {
 		"inbox":            inbox,
 		"inbox/rabbitmq":   slices.Concat(inbox, []string{"github.com/rabbitmq/amqp091-go", "./sinks/rabbitmq$", "./sinks/internal/"}),
 		"inbox/kafka":      slices.Concat(inbox, []string{"github.com/twmb/franz-go"}),
-		"inbox/redis":      slices.Concat(inbox, []string{"github.com/redis/go-redis"}),
+		"inbox/redis":      slices.Concat(inbox, []string{"github.com/redis/go-redis", "github.com/go-redsync/redsync"}),
 		"sinks/sqs":        {"./sinks$", "./sinks/internal/", "github.com/aws/", "golang.org/x/"},
 		"sinks/servicebus": {"./sinks$", "./sinks/internal/", "github.com/Azure/", "golang.org/x/"},
 		"sinks/mqtt":       {"./sinks$", "./sinks/internal/", "github.com/eclipse/paho.golang"},
 		"sinks/stdout":     {"./sinks$"},
 		"sinks/rabbitmq":   {"./sinks$", "./sinks/internal/", "github.com/rabbitmq/amqp091-go", "golang.org/x/"},
-		"sinks/kafka":      {"./sinks$", "./sinks/internal/", "./internal/wait$", "github.com/twmb/franz-go", "golang.org/x/"},
+		"sinks/kafka":      {"./sinks$", "./sinks/internal/", "./internal/wait$", "./internal/kafkaauth$", "github.com/twmb/franz-go", "golang.org/x/"},
 	} {
 		format := `{{if and .Module .Module.Main}}{{join .Imports "\n"}}{{end}}`
 		out, err := exec.CommandContext(t.Context(), "go", "list", "-deps", "-f", format, testenv.Module+"/"+pkg).Output()

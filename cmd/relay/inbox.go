@@ -29,6 +29,7 @@ func inboxCommand() *cobra.Command {
 	for _, sub := range cmd.Commands() {
 		addJSONFlag(sub)
 	}
+	cmd.AddCommand(inboxDashboardCommand())
 	return cmd
 }
 
@@ -65,10 +66,14 @@ func parkedIDs(args []string) ([]int64, error) {
 func addParkedFilter(cmd *cobra.Command, filter *inboxdb.Filter) {
 	cmd.Flags().StringVar(&filter.Consumer, "consumer", "", "only this consumer's messages")
 	cmd.Flags().StringVar(&filter.Reason, "reason", "", "only those parked as one of: "+strings.Join(inboxdb.Reasons, ", "))
+	cmd.Flags().StringVar(&filter.State, "state", "", "only those that are parked for an operator, retrying, or waiting")
 	cmd.PreRunE = func(cmd *cobra.Command, _ []string) error {
 		filter.Reason = strings.ReplaceAll(strings.ToLower(strings.TrimSpace(filter.Reason)), "-", "_")
 		if cmd.Flags().Changed("reason") && !slices.Contains(inboxdb.Reasons, filter.Reason) {
 			return fmt.Errorf("--reason is %.80q: expected one of %s", filter.Reason, strings.Join(inboxdb.Reasons, ", "))
+		}
+		if filter.State = strings.ToLower(strings.TrimSpace(filter.State)); cmd.Flags().Changed("state") && !slices.Contains(inboxdb.States, filter.State) {
+			return fmt.Errorf("--state is %.80q: expected one of %s", filter.State, strings.Join(inboxdb.States, ", "))
 		}
 		if cmd.Flags().Changed("consumer") && filter.Consumer == "" {
 			return errors.New("--consumer is empty: name one, or leave the flag out for all")
@@ -86,7 +91,7 @@ func inboxRetryCommand() *cobra.Command {
 			"It does not check their age or their body again, so a too_old or conflict message can have a second effect.",
 		Example: "  relay inbox retry 17 18\n  relay inbox retry --reason failed --consumer billing",
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			if len(args) > 0 && (filter.Reason != "" || filter.Consumer != "") {
+			if len(args) > 0 && (filter.Reason != "" || filter.Consumer != "" || filter.State != "") {
 				return errors.New("give either ids or --reason and --consumer, not both")
 			}
 			if filter.Reason == "" {
@@ -139,7 +144,7 @@ func inboxExpireCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "expire",
 		Short: "Delete the claims that are older than the window",
-		Long:  "Delete the claims that are older than inbox.settings.retention, in small batches.\nGo consumers do this by themselves. For others, run it daily.",
+		Long:  "Delete the claims that are older than inbox.settings.retention, in small batches.\nGo consumers and `relay receive` do this by themselves. For others, run it daily.",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return reportInbox(cmd, func(s inboxdb.Store) (inboxdb.Expired, error) {

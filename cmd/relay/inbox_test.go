@@ -45,6 +45,8 @@ relay: RELAY_DATABASE_URL: the database is not migrated: the inbox schema is mis
 $ relay migrate --inbox
 Applied inbox/0001_inbox.sql
 Applied inbox/0002_checks.sql
+Applied inbox/0003_ready.sql
+Applied inbox/0004_take.sql
 The inbox schema is up to date.
 $ relay migrate --inbox
 The inbox schema is up to date.
@@ -262,7 +264,7 @@ func TestInboxCommandsNameWhatKeepsRowsFromThem(t *testing.T) {
 	url := testenv.SharedPostgres(t).NewOutbox(t)
 	mustQuery(t, url, `SELECT inbox.park('billing', 'failed', 'declined', 'm1');
 		CREATE FUNCTION skip() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
-		CREATE ROLE inbox_operator LOGIN IN ROLE pg_read_all_data, pg_write_all_data`)
+		CREATE ROLE inbox_operator LOGIN; GRANT USAGE ON SCHEMA inbox TO inbox_operator; GRANT ALL ON ALL TABLES IN SCHEMA inbox TO inbox_operator`)
 	fails := func(args, cause string) {
 		assert.Regexp(t, cause, start(t, "inbox "+args, "RELAY_DATABASE_URL="+url+"&user=inbox_operator").exits(1).stderr.String(), args)
 	}

@@ -18,7 +18,7 @@ import (
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
 )
 
-var notProduct = regexp.MustCompile(`^(\.\w|(test|bench|examples|docs|deploy|internal/testenv|sinks/sinktest|sinks/cloudevents/readback)$)|testdata$|node_modules$`)
+var notProduct = regexp.MustCompile(`^(\.\w|(test|bench|clients|examples|docs|deploy|internal/testenv|sinks/sinktest|sinks/cloudevents/readback)$)|testdata$|node_modules$`)
 
 // eachProductFile gives every file's path in the repository, and its syntax if it is Go.
 func eachProductFile(t *testing.T, fn func(name string, syntax *ast.File)) {
@@ -44,24 +44,26 @@ func eachProductFile(t *testing.T, fn func(name string, syntax *ast.File)) {
 // in a slash stands for all below it. TestImportGraph looks at other people's.
 func TestPackagesImportOnlyWhatLiesBeneathThem(t *testing.T) {
 	allowed := map[string]string{
-		"cmd/relay":          "internal/ sinks sinks/ outbox",
-		"relay":              "internal/engine internal/metrics sinks",
-		"inbox":              "inbox/internal/ internal/inboxdb internal/migrate internal/wait sinks",
-		"inbox/":             "inbox inbox/internal/ internal/rules internal/wait sinks sinks/rabbitmq",
-		"sinks/":             "sinks sinks/internal/ internal/sinkwrap internal/wait",
-		"internal/dashboard": "internal/admin internal/engine internal/outboxdb internal/rules internal/term internal/wait",
-		"internal/metrics":   "internal/engine sinks",
-		"internal/admin":     "internal/outboxdb internal/inboxdb internal/term internal/wait",
-		"internal/doctor":    "internal/outboxdb internal/inboxdb internal/migrate internal/term sinks",
-		"internal/adopt":     "internal/outboxdb",
-		"internal/engine":    "internal/outboxdb internal/migrate internal/rules internal/wait sinks",
-		"internal/outboxdb":  "internal/migrate internal/pgerr internal/pgurl internal/rules sinks",
-		"internal/config":    "internal/pgurl",
-		"internal/inboxdb":   "internal/migrate internal/pgerr internal/wait",
-		"internal/migrate":   "migrations internal/pgerr internal/wait",
-		"internal/tracing":   "internal/sinkwrap sinks",
-		"internal/sinkwrap":  "sinks",
-		"internal/rules":     "sinks",
+		"cmd/relay":             "internal/ sinks sinks/ outbox inbox inbox/kafka inbox/rabbitmq",
+		"relay":                 "internal/engine internal/metrics sinks",
+		"inbox":                 "inbox/internal/ internal/inboxdb internal/inboxmetrics internal/migrate internal/wait sinks",
+		"inbox/":                "inbox inbox/internal/ internal/feed internal/rules internal/wait sinks sinks/rabbitmq",
+		"sinks/":                "sinks sinks/internal/ internal/kafkaauth internal/sinkwrap internal/wait",
+		"internal/dashboard":    "internal/admin internal/engine internal/inboxdb internal/outboxdb internal/rules internal/term internal/wait",
+		"internal/receiver":     "inbox internal/feed internal/inboxdb internal/inboxmetrics internal/migrate internal/wait",
+		"internal/inboxmetrics": "internal/inboxdb",
+		"internal/metrics":      "internal/engine sinks",
+		"internal/admin":        "internal/outboxdb internal/inboxdb internal/term internal/wait",
+		"internal/doctor":       "internal/admin internal/outboxdb internal/inboxdb internal/migrate internal/term sinks",
+		"internal/adopt":        "internal/outboxdb",
+		"internal/engine":       "internal/outboxdb internal/migrate internal/rules internal/wait sinks",
+		"internal/outboxdb":     "internal/migrate internal/pgerr internal/pgurl internal/rules sinks",
+		"internal/config":       "internal/pgurl",
+		"internal/inboxdb":      "internal/migrate internal/pgerr internal/wait",
+		"internal/migrate":      "migrations internal/pgerr internal/wait",
+		"internal/tracing":      "internal/sinkwrap sinks",
+		"internal/sinkwrap":     "sinks",
+		"internal/rules":        "sinks",
 	}
 	seen := 0
 	eachProductFile(t, func(name string, syntax *ast.File) {

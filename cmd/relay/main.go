@@ -31,7 +31,7 @@ func rootCommand() *cobra.Command {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see `%s --help`", err, cmd.CommandPath())
 	})
-	root.AddCommand(runCommand(), migrateCommand(), versionCommand(), doctorCommand(), inboxCommand())
+	root.AddCommand(runCommand(), receiveCommand(), migrateCommand(), versionCommand(), doctorCommand(), inboxCommand())
 	root.AddCommand(operatorCommands()...)
 	root.AddCommand(adoptCommand())
 	return root

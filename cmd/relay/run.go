@@ -9,6 +9,7 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/internal/config"
 	"github.com/outboxrelay/outbox-relay/internal/engine"
+	"github.com/outboxrelay/outbox-relay/internal/metrics"
 	"github.com/outboxrelay/outbox-relay/internal/tracing"
 	"github.com/outboxrelay/outbox-relay/sinks"
 	"github.com/outboxrelay/outbox-relay/sinks/cloudevents"
@@ -29,9 +30,10 @@ func runCommand() *cobra.Command {
 func run(ctx context.Context) error {
 	var database databaseSettings
 	var board dashboardSettings
+	var web httpSettings
 	settings := newRunSettings()
 	log, logErr := startLog()
-	settingsErr := config.Load(&database, settings, &board)
+	settingsErr := config.Load(&database, settings, &board, &web)
 	sink, sinkErr := openSink(settings.Sink.Value, log)
 	if sink != nil {
 		defer func() { _ = sink.Close() }()
@@ -58,12 +60,12 @@ func run(ctx context.Context) error {
 	defer relay.Close()
 
 	log.Info("starting", "version", readBuild().Version, "sink", settings.Sink.Value, "destination", settings.Destination.Value)
-	if settings.HTTPAddr.Value != "" {
+	if web.Addr.Value != "" {
 		pages, err := board.start(ctx, &database, settings, relay, log)
 		if err != nil {
 			return err
 		}
-		stop, err := serve(ctx, &settings.HTTPAddr, routes(relay, pages), log)
+		stop, err := serve(ctx, &web.Addr, routes(relay, pages, metrics.New(relay)), log)
 		if err != nil {
 			return err
 		}
@@ -74,9 +76,8 @@ func run(ctx context.Context) error {
 }
 
 type runSettings struct {
-	Sink        config.Choice  `envconfig:"RELAY_SINK" needed:"true" desc:"Where messages go. It has no default, so that a stray start cannot drain an outbox."`
-	Destination config.Text    `envconfig:"RELAY_DESTINATION" default:"default" expect:"a name" max:"255" desc:"The relay sends the rows whose destination column is exactly this."`
-	HTTPAddr    config.Address `envconfig:"RELAY_HTTP_ADDR" default:"127.0.0.1:9464" desc:"Serves the dashboard, /metrics, /healthz and /readyz. Use :9464 for all interfaces."`
+	Sink        config.Choice `envconfig:"RELAY_SINK" needed:"true" desc:"Where messages go. It has no default, so that a stray start cannot drain an outbox."`
+	Destination config.Text   `envconfig:"RELAY_DESTINATION" default:"default" expect:"a name" max:"255" desc:"The relay sends the rows whose destination column is exactly this."`
 
 	Format      config.Choice `envconfig:"RELAY_FORMAT" default:"raw" oneof:"raw,cloudevents,cloudevents-json" desc:"Send the payload alone, or a CloudEvent in binary or structured mode."`
 	EventSource config.Text   `envconfig:"RELAY_CLOUDEVENTS_SOURCE" default:"/outbox" expect:"a URI reference" max:"1024" desc:"The source attribute of CloudEvents."`

@@ -16,6 +16,8 @@ func sections() []config.Section {
 	all := []config.Section{
 		{Title: "Database", Group: &databaseSettings{}},
 		{Title: "Relay", Group: newRunSettings()},
+		{Title: "For relay receive", Group: &receiveSettings{}},
+		{Title: "HTTP", Group: &httpSettings{}},
 		{Title: "Dashboard", Group: &dashboardSettings{}},
 		{Title: "Log", Group: &logSettings{}},
 		{Title: "For relay trace", Group: &traceSettings{}},

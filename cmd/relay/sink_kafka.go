@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/outboxrelay/outbox-relay/internal/config"
+	"github.com/outboxrelay/outbox-relay/internal/kafkaauth"
 	"github.com/outboxrelay/outbox-relay/sinks"
 	"github.com/outboxrelay/outbox-relay/sinks/kafka"
 )
@@ -49,13 +50,18 @@ func (s *kafkaSettings) Check() error {
 	return errors.Join(append(problems, tlsErr, loginErr)...)
 }
 
-func (s *kafkaSettings) open(log *slog.Logger) (sinks.Sink, error) {
+func (s *kafkaSettings) login() (kafkaauth.Login, error) {
 	tlsConfig, err := config.TLS(&s.CAFile, &s.CertFile, &s.KeyFile)
-	if err != nil {
-		return nil, err
-	}
 	if tlsConfig == nil && s.TLS.Value {
 		tlsConfig = &tls.Config{MinVersion: tls.VersionTLS12}
+	}
+	return kafkaauth.Login{TLS: tlsConfig, Mechanism: s.Mechanism.Value, Credentials: credentials(&s.Username, &s.Password)}, err
+}
+
+func (s *kafkaSettings) open(log *slog.Logger) (sinks.Sink, error) {
+	login, err := s.login()
+	if err != nil {
+		return nil, err
 	}
 	sink, err := kafka.New(kafka.Config{
 		Brokers:         s.Brokers.Value,
@@ -63,9 +69,9 @@ func (s *kafkaSettings) open(log *slog.Logger) (sinks.Sink, error) {
 		MaxMessageBytes: s.MaxMessageBytes.Value,
 		MaxRequestBytes: s.MaxRequestBytes.Value,
 		CreateTopics:    s.CreateTopics.Value,
-		TLS:             tlsConfig,
-		SASLMechanism:   s.Mechanism.Value,
-		Credentials:     credentials(&s.Username, &s.Password),
+		TLS:             login.TLS,
+		SASLMechanism:   login.Mechanism,
+		Credentials:     login.Credentials,
 		Logger:          log,
 	})
 	return sink, blame("RELAY_KAFKA_*", err)

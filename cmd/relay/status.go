@@ -2,15 +2,14 @@ package main
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 	"strconv"
 	"time"
 
 	"github.com/dustin/go-humanize"
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
@@ -28,22 +27,22 @@ func statusCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "status",
 		Short: "Show each destination's backlog, rates, relays and problems",
-		Long:  "Show each destination's backlog, rates, relays and problems. The exit status is 3 if there is a problem.",
-		Args:  cobra.NoArgs,
+		Long: "Show each destination's backlog, rates, relays and problems, and what each consumer has in the inbox.\n" +
+			"The exit status is 3 if there is a problem.",
+		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if interval < 100*time.Millisecond {
 				return errors.New("--interval is too short: expected at least 100ms")
 			}
-			return withAdmin(cmd.Context(), "", func(ctx context.Context, a *admin.Admin) error {
+			return withDatabase(cmd.Context(), "", func(pool *pgxpool.Pool) error {
 				if watch {
-					return watchStatus(cmd, a, destination, interval)
+					return watchStatus(cmd, pool, destination, interval)
 				}
-				overview, err := a.Status(ctx, destination)
+				status, err := readStatus(cmd.Context(), pool, destination)
 				if err != nil {
 					return err
 				}
-				troubled := slices.ContainsFunc(overview.Destinations, func(s admin.Status) bool { return len(s.Problems) > 0 })
-				return cmp.Or(report(cmd, overview, printStatus), attentionIf(troubled))
+				return cmp.Or(report(cmd, status, printDatabaseStatus), attentionIf(status.troubled()))
 			})
 		},
 	}
@@ -54,25 +53,25 @@ func statusCommand() *cobra.Command {
 }
 
 // watchStatus outlasts a database's outage, since that is when people watch.
-func watchStatus(cmd *cobra.Command, a *admin.Admin, destination string, interval time.Duration) error {
-	printFrame := func(w io.Writer, overview *admin.Overview) {
+func watchStatus(cmd *cobra.Command, pool *pgxpool.Pool, destination string, interval time.Duration) error {
+	printFrame := func(w io.Writer, status databaseStatus) {
 		if term.IsTerminal(cmd.OutOrStdout()) {
 			fmt.Fprint(w, "\x1b[H\x1b[2J") // clear the screen
 		}
-		fmt.Fprintf(w, "%s\n\n", term.Time(overview.At))
-		printStatus(w, overview)
+		fmt.Fprintf(w, "%s\n\n", term.Time(status.At))
+		printDatabaseStatus(w, status)
 		fmt.Fprintln(w)
 	}
 	for ctx := cmd.Context(); ctx.Err() == nil; {
 		started := time.Now()
-		switch overview, err := a.Status(ctx, destination); {
+		switch status, err := readStatus(ctx, pool, destination); {
 		case ctx.Err() != nil:
 		case errors.Is(err, outboxdb.ErrInvalid):
 			return err
 		case err != nil:
 			explain(cmd.ErrOrStderr(), err)
 		default:
-			if err := report(cmd, overview, printFrame); err != nil {
+			if err := report(cmd, status, printFrame); err != nil {
 				return err
 			}
 		}
@@ -122,13 +121,17 @@ func printStatus(w io.Writer, overview *admin.Overview) {
 		fmt.Fprint(w, "\nThere are more destinations: name one with --destination.\n")
 	}
 	for _, s := range overview.Destinations {
-		for _, p := range s.Problems {
-			fmt.Fprintf(w, "\n! %s: %s\n  Next: %s\n", term.Word(s.Destination), term.Line(p.Text), term.Line(p.Next))
-		}
+		printProblems(w, s.Destination, s.Problems)
 		if isWaiting(s, overview.At) {
 			fmt.Fprintf(w, "\n? %s: messages are pending, and nothing was sent in the last %s\n"+
 				"  Next: if this lasts, the relay's /readyz names the cause; `relay doctor` tests the broker\n", term.Word(s.Destination), quietAfter)
 		}
+	}
+}
+
+func printProblems(w io.Writer, owner string, problems []admin.Problem) {
+	for _, p := range problems {
+		fmt.Fprintf(w, "\n! %s: %s\n  Next: %s\n", term.Word(owner), term.Line(p.Text), term.Line(p.Next))
 	}
 }
 

@@ -83,11 +83,51 @@ groups:
         annotations:
           summary: "Dead messages for {{ $labels.destination }}: {{ $value }}. Run relay list --status dead."
 
+      - alert: InboxParked
+        expr: max by (namespace, job, consumer) (outbox_inbox_backlog_messages{state="parked"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Parked messages for {{ $labels.consumer }}: {{ $value }}. Run relay inbox list --state parked."
+
+      # An hour of retries comes before most parkings, so this is an hour after the warning.
+      - alert: InboxParked
+        expr: max by (namespace, job, consumer) (outbox_inbox_oldest_seconds{state="parked"}) > 7200
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A parked message for {{ $labels.consumer }} is {{ $value | humanizeDuration }} old, and holds its key.
+
+      - alert: InboxStalled
+        expr: max by (namespace, job, consumer, state) (outbox_inbox_oldest_seconds{state=~"waiting|retrying"}) > 600
+        for: 5m
+        labels: {severity: warning, cause: "{{ $labels.state }}"}
+        annotations:
+          summary: A message for {{ $labels.consumer }} has been {{ $labels.state }} for over 10 minutes. Run relay status.
+
+      - alert: InboxStalled
+        expr: |
+          max by (namespace, job, consumer) (outbox_inbox_database_up * outbox_inbox_source_up * (1 - outbox_inbox_full)) == 0
+          or group by (namespace, job, consumer) (max_over_time(outbox_inbox_database_up[1d]))
+            unless group by (namespace, job, consumer) (outbox_inbox_database_up)
+        for: 3m
+        labels: {severity: critical, cause: receiver}
+        annotations:
+          summary: Nothing is being received for {{ $labels.consumer }}. Run relay doctor.
+
+      - alert: InboxStalled
+        expr: max by (namespace, job, consumer) (avg_over_time(outbox_inbox_backlog_up[5m])) < 0.75
+        for: 5m
+        labels: {severity: warning, cause: unmeasured}
+        annotations:
+          summary: The inbox of {{ $labels.consumer }} cannot be measured. Run relay doctor.
+
       # One crash gives a burst that leaves the window before this fires.
       - alert: OutboxDuplicateRate
         expr: |
           sum by (namespace, job, consumer) (rate(outbox_inbox_duplicates_total[5m]))
-          / sum by (namespace, job, consumer) (rate(outbox_inbox_duplicates_total[5m]) + rate(outbox_inbox_processed_total[5m]))
+          / sum by (namespace, job, consumer) (
+            rate(outbox_inbox_duplicates_total[5m]) + (rate(outbox_inbox_processed_total[5m]) or rate(outbox_inbox_received_total[5m])))
           > 0.05
         for: 15m
         labels: {severity: warning, seen_by: consumer}

@@ -124,11 +124,62 @@ tests:
             exp_annotations: {summary: "Dead messages for shop: 2. Run relay list --status dead."}
       - {eval_time: 4m, alertname: OutboxDeadLetters, exp_alerts: []}
 
+  - name: a parked message, soon and much later
+    interval: 1m
+    input_series:
+      - {series: 'outbox_inbox_backlog_messages{consumer="billing",state="parked"}', values: 0 2+0x10}
+      - {series: 'outbox_inbox_backlog_messages{consumer="mail",state="retrying"}', values: 2+0x11}
+      - {series: 'outbox_inbox_oldest_seconds{consumer="billing",state="parked"}', values: 6900+60x11}
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: InboxParked
+        exp_alerts:
+          - &parked
+            exp_labels: {consumer: billing, severity: warning}
+            exp_annotations: {summary: "Parked messages for billing: 2. Run relay inbox list --state parked."}
+      - eval_time: 10m
+        alertname: InboxParked
+        exp_alerts:
+          - *parked
+          - exp_labels: {consumer: billing, severity: critical}
+            exp_annotations: {summary: "A parked message for billing is 2h 5m 0s old, and holds its key."}
+
+  - name: no worker, a full inbox, a receiver that is gone and no figures, but not a standby that is cut off
+    interval: 1m
+    input_series:
+      - {series: 'outbox_inbox_oldest_seconds{consumer="idle",state="waiting"}', values: 0+60x20}
+      - {series: 'outbox_inbox_database_up{consumer="full"}', values: 1+0x20}
+      - {series: 'outbox_inbox_source_up{consumer="full"}', values: 1+0x20}
+      - {series: 'outbox_inbox_full{consumer="full"}', values: 1+0x20}
+      - {series: 'outbox_inbox_database_up{consumer="gone"}', values: 1 1 stale}
+      - {series: 'outbox_inbox_backlog_up{consumer="blind"}', values: 0+0x20}
+      - {series: 'outbox_inbox_database_up{consumer="fine",instance="a"}', values: 1+0x20}
+      - {series: 'outbox_inbox_source_up{consumer="fine",instance="a"}', values: 1+0x20}
+      - {series: 'outbox_inbox_full{consumer="fine",instance="a"}', values: 0+0x20}
+      - {series: 'outbox_inbox_database_up{consumer="fine",instance="b"}', values: 1+0x20}
+      - {series: 'outbox_inbox_source_up{consumer="fine",instance="b"}', values: 0+0x20}
+      - {series: 'outbox_inbox_full{consumer="fine",instance="b"}', values: 0+0x20}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: InboxStalled, exp_alerts: []}
+      - eval_time: 20m
+        alertname: InboxStalled
+        exp_alerts:
+          - exp_labels: {consumer: idle, severity: warning, cause: waiting, state: waiting}
+            exp_annotations: {summary: A message for idle has been waiting for over 10 minutes. Run relay status.}
+          - exp_labels: {consumer: full, severity: critical, cause: receiver}
+            exp_annotations: {summary: Nothing is being received for full. Run relay doctor.}
+          - exp_labels: {consumer: gone, severity: critical, cause: receiver}
+            exp_annotations: {summary: Nothing is being received for gone. Run relay doctor.}
+          - exp_labels: {consumer: blind, severity: warning, cause: unmeasured}
+            exp_annotations: {summary: The inbox of blind cannot be measured. Run relay doctor.}
+
   - name: steady duplicates, but not one crash, an idle consumer or an outage
     interval: 1m
     input_series:
       - {series: 'outbox_inbox_duplicates_total{consumer="billing"}', values: 0+60x20}
       - {series: 'outbox_inbox_processed_total{consumer="billing"}', values: 0+540x20}
+      - {series: 'outbox_inbox_duplicates_total{consumer="received"}', values: 0+60x20}
+      - {series: 'outbox_inbox_received_total{consumer="received"}', values: 0+240x20}
       - {series: 'outbox_inbox_duplicates_total{consumer="crashed"}', values: 0 0 1000+0x18}
       - {series: 'outbox_inbox_processed_total{consumer="crashed"}', values: 0+60x20}
       - {series: 'outbox_inbox_duplicates_total{consumer="idle"}', values: 3+0x20}
@@ -144,5 +195,7 @@ tests:
         exp_alerts:
           - exp_labels: {consumer: billing, severity: warning, seen_by: consumer}
             exp_annotations: {summary: 10% of the deliveries to billing are duplicates.}
+          - exp_labels: {consumer: received, severity: warning, seen_by: consumer}
+            exp_annotations: {summary: 20% of the deliveries to received are duplicates.}
           - exp_labels: {destination: flaky, severity: warning, seen_by: relay}
             exp_annotations: {summary: "25% of the publishes for flaky get no answer, and may arrive twice."}

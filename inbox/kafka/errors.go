@@ -1,12 +1,17 @@
 package kafka
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
+
+	"github.com/outboxrelay/outbox-relay/internal/feed"
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
 // fetchFailed reports an error, and acts on those that the client does not get over.
@@ -17,6 +22,9 @@ func (m *member) fetchFailed(f kgo.FetchTopicPartition) {
 		m.stopped[partitionID{f.Topic, f.Partition}] = tooLarge
 		return
 	}
+	m.mu.Lock()
+	m.failure, m.failedAt = fmt.Errorf("topic %q: %w", f.Topic, f.Err), time.Now()
+	m.mu.Unlock()
 	const text = "cannot consume from Kafka; trying again"
 	if m.log.isDue([2]string{text, f.Topic}) {
 		m.log.Warn(text, "topic", f.Topic, "partition", f.Partition, "error", f.Err)
@@ -50,5 +58,29 @@ func (m *member) reportStopped() {
 						"kafka-consumer-groups.sh --group %s --topic %s:%d --reset-offsets --to-offset %d --execute",
 					m.group, id.topic, id.number, batch.NextOffset))
 		}
+	}
+}
+
+const (
+	reportInterval, pingTimeout = 2 * time.Second, 5 * time.Second
+	// failureLife is longer than the client takes to repeat an error that lasts.
+	failureLife = 15 * time.Second
+)
+
+// report keeps telling a receiver whether everything can be read.
+func (m *member) report(ctx context.Context, client *kgo.Client, receiver feed.Receiver) {
+	for ; ctx.Err() == nil; _ = wait.For(ctx, reportInterval) {
+		limited, cancel := context.WithTimeout(ctx, pingTimeout)
+		err := client.Ping(limited)
+		cancel()
+		m.mu.Lock()
+		if err == nil && time.Since(m.failedAt) < failureLife {
+			err = m.failure
+		}
+		for id, batch := range m.stopped {
+			err = fmt.Errorf("partition %d of %q is stopped: %w", id.number, id.topic, batch)
+		}
+		m.mu.Unlock()
+		receiver.NoteSource(err)
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -16,6 +17,7 @@ import (
 	"github.com/outboxrelay/outbox-relay/inbox"
 	"github.com/outboxrelay/outbox-relay/inbox/internal/lanes"
 	"github.com/outboxrelay/outbox-relay/inbox/internal/source"
+	"github.com/outboxrelay/outbox-relay/internal/feed"
 	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
@@ -51,9 +53,10 @@ func Consume(ctx context.Context, config Config, p inbox.Processor) error {
 		return fmt.Errorf("inbox/kafka: %w", err)
 	}
 	log := &throttledLog{Logger: cmp.Or(config.Logger, slog.Default()).With("group", config.Group)}
+	receiver, _ := p.(feed.Receiver)
 	return lanes.Run(source.With(ctx, "kafka"), p, config.Workers, func(ctx context.Context, pool *lanes.Pool) error {
 		for {
-			if err := config.join(ctx, pool, log); err != nil {
+			if err := config.join(ctx, pool, log, receiver); err != nil {
 				return fmt.Errorf("inbox/kafka: %w", err)
 			}
 			if wait.For(ctx, rejoinPause) != nil {
@@ -65,7 +68,7 @@ func Consume(ctx context.Context, config Config, p inbox.Processor) error {
 
 // join consumes until ctx ends or a topic is deleted. A client never reads a
 // topic that was created again, so that takes another.
-func (c Config) join(ctx context.Context, pool *lanes.Pool, log *throttledLog) error {
+func (c Config) join(ctx context.Context, pool *lanes.Pool, log *throttledLog, receiver feed.Receiver) error {
 	// The client outlives ctx, for the last commit.
 	life, end := context.WithCancel(context.WithoutCancel(ctx))
 	defer end()
@@ -79,7 +82,12 @@ func (c Config) join(ctx context.Context, pool *lanes.Pool, log *throttledLog) e
 	if err != nil {
 		return err
 	}
+	var reporter sync.WaitGroup
+	if receiver != nil {
+		reporter.Go(func() { m.report(ctx, client, receiver) })
+	}
 	m.run(ctx, client)
+	reporter.Wait()
 	end()
 	client.Close()
 	return nil

@@ -39,6 +39,8 @@ type member struct {
 	mu         sync.Mutex
 	partitions map[partitionID]*partition                 // those assigned that have had records
 	stopped    map[partitionID]*kgo.ErrDecompressTooLarge // those that the client fetches no more
+	failure    error                                      // of the latest fetch that failed
+	failedAt   time.Time
 }
 
 func (m *member) run(ctx context.Context, client *kgo.Client) {

@@ -16,6 +16,7 @@ import (
 	"github.com/outboxrelay/outbox-relay/inbox/internal/lanes"
 	"github.com/outboxrelay/outbox-relay/inbox/internal/retry"
 	"github.com/outboxrelay/outbox-relay/inbox/internal/source"
+	"github.com/outboxrelay/outbox-relay/internal/feed"
 	"github.com/outboxrelay/outbox-relay/internal/wait"
 	sink "github.com/outboxrelay/outbox-relay/sinks/rabbitmq"
 )
@@ -29,6 +30,8 @@ var reconnect = retry.Backoff{Min: 100 * time.Millisecond, Max: 5 * time.Second}
 type Config struct {
 	// URLs are the amqp:// or amqps:// addresses of one cluster, tried in turn.
 	URLs []string
+	// RefreshURLs, if set, is asked for the URLs before each connection, so that a password can rotate.
+	RefreshURLs func() ([]string, error)
 	// Queue is the name of a queue that you declare, and not of a stream. Consume waits for it.
 	Queue string
 	// Workers is how many messages are processed at once (16).
@@ -69,11 +72,12 @@ func Consume(ctx context.Context, config Config, p inbox.Processor) error {
 	}
 	config.Prefetch = cmp.Or(config.Prefetch, defaultPrefetch)
 	config.Logger = cmp.Or(config.Logger, slog.Default()).With("queue", config.Queue)
+	receiver, _ := p.(feed.Receiver)
 	return lanes.Run(source.With(ctx, "rabbitmq"), p, config.Workers, func(ctx context.Context, pool *lanes.Pool) error {
 		careful := false
 		for turn, failures := 0, 0; ctx.Err() == nil; turn++ {
-			s, err := subscribe(ctx, strings.TrimSpace(config.URLs[turn%len(config.URLs)]), config, careful)
-			switch {
+			s := &subscription{log: config.Logger, careful: careful, prefetch: config.Prefetch, receiver: receiver}
+			switch err := s.subscribe(ctx, config.url(turn), config); {
 			case err == nil:
 				if s.serve(ctx, pool) {
 					failures = 0
@@ -82,6 +86,7 @@ func Consume(ctx context.Context, config Config, p inbox.Processor) error {
 			case isStream(err):
 				return fmt.Errorf("inbox/rabbitmq: %q is a stream, where a restart would skip what came meanwhile: consume a quorum queue", config.Queue)
 			case ctx.Err() == nil:
+				s.note(err)
 				config.Logger.Warn("cannot consume from RabbitMQ; trying again", "error", err)
 			}
 			failures++
@@ -89,4 +94,20 @@ func Consume(ctx context.Context, config Config, p inbox.Processor) error {
 		}
 		return nil
 	})
+}
+
+// url keeps to the last good URLs while fresh ones cannot be had.
+func (c *Config) url(turn int) string {
+	if c.RefreshURLs != nil {
+		fresh, err := *c, error(nil)
+		if fresh.URLs, err = c.RefreshURLs(); err == nil {
+			err = fresh.validate()
+		}
+		if err == nil {
+			c.URLs = fresh.URLs
+		} else {
+			c.Logger.Warn("cannot refresh the RabbitMQ URLs; using the last ones", "error", err)
+		}
+	}
+	return strings.TrimSpace(c.URLs[turn%len(c.URLs)])
 }

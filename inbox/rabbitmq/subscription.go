@@ -13,6 +13,7 @@ import (
 	amqp "github.com/rabbitmq/amqp091-go"
 
 	"github.com/outboxrelay/outbox-relay/inbox/internal/lanes"
+	"github.com/outboxrelay/outbox-relay/internal/feed"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
@@ -21,11 +22,12 @@ const subscribeTimeout, closeTimeout = 15 * time.Second, 5 * time.Second
 // subscription is one connection with one consumer on it.
 type subscription struct {
 	log        *slog.Logger
-	socket     net.Conn // closing it ends any call of the client, which takes no context
+	socket     atomic.Pointer[net.Conn] // closing it ends any call of the client, which takes no context
 	conn       *amqp.Connection
 	channel    *amqp.Channel
 	closed     chan *amqp.Error
 	deliveries <-chan amqp.Delivery
+	receiver   feed.Receiver // nil for any other processor
 
 	// careful takes one message at a time, for one prefetch's worth. A message that
 	// the client cannot read ends the connection, and those that were sent with
@@ -34,38 +36,58 @@ type subscription struct {
 	prefetch int
 }
 
-func subscribe(ctx context.Context, url string, config Config, careful bool) (*subscription, error) {
-	ctx, cancel := context.WithTimeout(ctx, subscribeTimeout)
+func (s *subscription) subscribe(ctx context.Context, url string, config Config) error {
+	dialing, cancel := context.WithTimeout(ctx, subscribeTimeout)
 	defer cancel()
-	s := &subscription{log: config.Logger, careful: careful, prefetch: config.Prefetch}
-	keep := func() bool { return true }
 	settings := amqp.Config{
 		Properties:      amqp.NewConnectionProperties(),
 		TLSClientConfig: config.TLS.Clone(), // the client writes the host's name into it
-		Dial: func(network, addr string) (_ net.Conn, err error) {
-			if s.socket, err = new(net.Dialer).DialContext(ctx, network, addr); err == nil {
-				keep = context.AfterFunc(ctx, s.cut)
+		Dial: func(network, addr string) (net.Conn, error) {
+			socket, err := new(net.Dialer).DialContext(dialing, network, addr)
+			if err == nil {
+				s.socket.Store(&socket)
+				err = dialing.Err() // if that ended just now, there was no socket to cut
 			}
-			return s.socket, err
+			return socket, err
 		},
 	}
 	settings.Properties.SetClientConnectionName("outbox-relay inbox")
-	err := s.open(url, settings, config)
-	if !keep() {
-		err = ctx.Err()
+	err := s.bounded(dialing, func() error { return s.open(url, settings) })
+	if err == nil && s.receiver != nil {
+		err = s.consumeAlone(ctx, config.Queue)
+	} else if err == nil {
+		err = s.bounded(ctx, func() error { return s.consume(config.Queue) })
 	}
-	if err != nil {
-		if s.socket != nil {
-			err = fmt.Errorf("%s: %w", s.socket.RemoteAddr(), err)
-			s.close()
-		}
-		return nil, err
+	socket := s.socket.Load()
+	if socket == nil {
+		return err
+	} else if err != nil {
+		s.close()
+		return fmt.Errorf("%s: %w", (*socket).RemoteAddr(), err)
 	}
-	s.log.Info("consuming from RabbitMQ", "host", s.socket.RemoteAddr().String())
-	return s, nil
+	s.note(nil)
+	s.log.Info("consuming from RabbitMQ", "host", (*socket).RemoteAddr().String())
+	return nil
 }
 
-func (s *subscription) open(url string, settings amqp.Config, config Config) error {
+// bounded ends the connection if a call of the client outlasts ctx or the timeout.
+func (s *subscription) bounded(ctx context.Context, call func() error) error {
+	ctx, cancel := context.WithTimeout(ctx, subscribeTimeout)
+	defer cancel()
+	keep := context.AfterFunc(ctx, s.cut)
+	if err := call(); keep() {
+		return err
+	}
+	return ctx.Err()
+}
+
+func (s *subscription) note(state error) {
+	if s.receiver != nil {
+		s.receiver.NoteSource(state)
+	}
+}
+
+func (s *subscription) open(url string, settings amqp.Config) error {
 	conn, err := amqp.DialConfig(url, settings)
 	if err != nil {
 		return err
@@ -79,11 +101,12 @@ func (s *subscription) open(url string, settings amqp.Config, config Config) err
 	if s.careful {
 		prefetch = 1
 	}
-	if err := s.channel.Qos(prefetch, 0, false); err != nil {
-		return err
-	}
+	return s.channel.Qos(prefetch, 0, false)
+}
+
+func (s *subscription) consume(queue string) (err error) {
 	// AMQP does not tell a queue's type, but only a stream refuses this priority, which is the default.
-	s.deliveries, err = s.channel.Consume(config.Queue, "", false, false, false, false, amqp.Table{"x-priority": 0})
+	s.deliveries, err = s.channel.Consume(queue, "", false, false, false, false, amqp.Table{"x-priority": 0})
 	return err
 }
 
@@ -107,7 +130,8 @@ func hasReason(err error, text string) bool {
 func (s *subscription) serve(ctx context.Context, pool *lanes.Pool) bool {
 	var settled atomic.Bool
 	group := pool.NewGroup(ctx)
-	if err := s.receive(ctx, group, &settled); isUnreadable(err) {
+	err := s.receive(ctx, group, &settled)
+	if s.note(err); isUnreadable(err) {
 		s.careful = true
 		s.log.Error("a message's headers cannot be read, and it holds up the queue; "+
 			"remove it in RabbitMQ, or let the queue's delivery limit do so", "error", err)
@@ -164,4 +188,8 @@ func (s *subscription) close() {
 	}
 }
 
-func (s *subscription) cut() { _ = s.socket.Close() }
+func (s *subscription) cut() {
+	if socket := s.socket.Load(); socket != nil {
+		_ = (*socket).Close()
+	}
+}

@@ -49,6 +49,7 @@ type Dashboard struct {
 	acting sync.Mutex
 	// readLimit is how long a page may wait for the database.
 	readLimit time.Duration
+	isInbox   bool
 }
 
 // New does no work in the background. Record fills the charts.
@@ -56,18 +57,10 @@ func New(config Config) *Dashboard {
 	return &Dashboard{config: config, readLimit: 10 * time.Second}
 }
 
-// Handler serves the pages. All lie at the top and link to each other by
-// relative addresses, so a proxy can put them under any path.
+// Handler serves the pages.
 func (d *Dashboard) Handler() http.Handler {
-	mux := http.NewServeMux()
-	mux.HandleFunc("GET /static/{name}", func(w http.ResponseWriter, r *http.Request) {
-		http.ServeFileFS(w, r, files, "static/"+r.PathValue("name"))
-	})
-	for pattern, page := range map[string]pageFunc{
+	return d.handler(map[string]pageFunc{
 		"GET /{$}":      d.overview,
-		"GET /signin":   d.signInPage,
-		"POST /signin":  d.signIn,
-		"POST /signout": d.signOut,
 		"GET /dead":     d.private(d.deadLetters),
 		"GET /blocked":  d.private(d.blockedKeys),
 		"GET /messages": d.private(d.messages),
@@ -77,7 +70,18 @@ func (d *Dashboard) Handler() http.Handler {
 		"POST /retry":   d.private(d.apply(outboxdb.Retry)),
 		"GET /discard":  d.private(d.preview(outboxdb.Discard)),
 		"POST /discard": d.private(d.apply(outboxdb.Discard)),
-	} {
+	})
+}
+
+// handler adds signing in to the pages. All lie at the top and link to each
+// other by relative addresses, so a proxy can put them under any path.
+func (d *Dashboard) handler(pages map[string]pageFunc) http.Handler {
+	mux := http.NewServeMux()
+	mux.HandleFunc("GET /static/{name}", func(w http.ResponseWriter, r *http.Request) {
+		http.ServeFileFS(w, r, files, "static/"+r.PathValue("name"))
+	})
+	pages["GET /signin"], pages["POST /signin"], pages["POST /signout"] = d.signInPage, d.signIn, d.signOut
+	for pattern, page := range pages {
 		mux.Handle(pattern, d.serve(page))
 	}
 	return guard(d.config.Hosts, mux)

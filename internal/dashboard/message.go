@@ -18,12 +18,24 @@ const maxHeaders = 100
 
 type header struct{ Name, Value string }
 
+// content is a message's headers and body, fit for a page.
+type content struct {
+	HeaderList     []header
+	HeadersLeftOut int
+	Shown          body
+	Tombstone      bool
+}
+
+// showContent takes the first bytes of a body of the given size.
+func showContent(headers json.RawMessage, start []byte, size int) content {
+	c := content{Shown: showBody(start, size), Tombstone: start == nil}
+	c.HeaderList, c.HeadersLeftOut = listHeaders(headers)
+	return c
+}
+
 type messagePage struct {
 	admin.Trace
-	HeaderList           []header
-	HeadersLeftOut       int
-	Shown                body
-	Tombstone            bool
+	content
 	CanRetry, CanDiscard bool
 }
 
@@ -37,8 +49,7 @@ func (d *Dashboard) message(r *request) (view, error) {
 			"Retention may have removed it, or it belongs to another destination. `relay trace` looks in all of them.", nil), nil
 	}
 	t := traces[0]
-	page := messagePage{Trace: t, Shown: showBody(t.Body, t.BodyBytes), Tombstone: t.Body == nil}
-	page.HeaderList, page.HeadersLeftOut = listHeaders(t.Headers)
+	page := messagePage{Trace: t, content: showContent(t.Headers, t.Body, t.BodyBytes)}
 	page.CanRetry = slices.Contains([]string{"dead", "retrying"}, t.Message.Status)
 	page.CanDiscard = slices.Contains(outboxdb.Unfinished, t.Message.Status)
 	return view{Template: "message", Title: "Message " + t.Message.ID, Data: page}, nil

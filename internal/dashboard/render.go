@@ -14,6 +14,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
@@ -34,20 +35,24 @@ type view struct {
 	Template, Title, Query string
 	Data                   any
 	Destination, Operator  string
+	IsInbox                bool
 }
 
 // Whatever came from a message goes through visible, lines or cut, which spell
 // out the characters that a browser would hide or obey. html/template sees to markup.
 var templateFuncs = template.FuncMap{
 	"visible": term.Line, "lines": term.Block, "cut": term.Cut,
-	"plural": term.Plural[int64], "comma": humanize.Comma, "ago": ago, "stamp": stamp, "split": strings.Split,
+	"plural": term.Plural[int64], "comma": humanize.Comma, "ago": ago, "stamp": stamp, "span": span, "split": strings.Split,
 	"odd":   func(n int) bool { return n%2 == 1 },
 	"bytes": func(n int) string { return humanize.IBytes(uint64(n)) },
 }
 
 var templates = sync.OnceValue(func() map[string]*template.Template {
 	all := map[string]*template.Template{}
-	for _, name := range []string{"overview", "signin", "dead", "blocked", "messages", "message", "confirm", "problem"} {
+	for _, name := range []string{
+		"overview", "signin", "dead", "blocked", "messages", "message", "confirm", "problem",
+		"inbox", "inbox_messages", "inbox_message", "inbox_confirm",
+	} {
 		all[name] = template.Must(template.New("layout.html").Funcs(templateFuncs).ParseFS(files,
 			"templates/layout.html", "templates/parts.html", "templates/"+name+".html"))
 	}
@@ -68,7 +73,7 @@ func (d *Dashboard) serve(page pageFunc) http.HandlerFunc {
 			w.WriteHeader(http.StatusSeeOther)
 			return
 		}
-		v.Destination, v.Operator = d.config.Destination, operator
+		v.Destination, v.Operator, v.IsInbox = d.config.Destination, operator, d.isInbox
 		var html bytes.Buffer
 		if err := templates()[v.Template].Execute(&html, v); err != nil {
 			d.config.Log.Error("the dashboard cannot draw a page", "page", v.Template, "error", err)
@@ -93,11 +98,13 @@ func explain(err error) view {
 	switch {
 	case errors.Is(err, outboxdb.ErrInvalid):
 		return problem(http.StatusBadRequest, "That request is not valid", "Nothing was changed.", err)
+	case errors.Is(err, inboxdb.ErrNotFound):
+		return problem(http.StatusNotFound, "No such message", "It has run or was discarded. Nothing was changed.", nil)
 	case errors.Is(err, context.DeadlineExceeded):
 		return problem(http.StatusServiceUnavailable, "PostgreSQL did not answer in time",
 			"Reload to try again. The relay's commands wait longer than a page does.", nil)
 	}
-	return problem(http.StatusServiceUnavailable, "The outbox cannot be read", "Reload to try again. `relay doctor` checks the database.", err)
+	return problem(http.StatusServiceUnavailable, "The database cannot be read", "Reload to try again. `relay doctor` checks the database.", err)
 }
 
 // figure writes a number with about three digits.

@@ -12,7 +12,6 @@ import (
 
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
@@ -64,7 +63,7 @@ func Examine(ctx context.Context, patient Patient) []sinks.Finding {
 		e.routes = append(e.routes, sinks.Route{Topic: topic})
 	}
 	if e.Database.URL != "" {
-		e.examineDatabase(ctx)
+		e.connect(ctx, e.examineOutbox)
 	}
 	if e.Sink != nil {
 		e.examineBroker(ctx)
@@ -72,7 +71,8 @@ func Examine(ctx context.Context, patient Patient) []sinks.Finding {
 	return e.findings
 }
 
-func (e *exam) examineDatabase(ctx context.Context) {
+// connect runs the checks of a database, if that answers.
+func (e *exam) connect(ctx context.Context, checks func(context.Context, *pgxpool.Pool)) {
 	e.check = "database"
 	pool, err := e.Database.DoctorPool()
 	if err != nil {
@@ -86,6 +86,10 @@ func (e *exam) examineDatabase(ctx context.Context) {
 	}
 	e.db = outboxdb.New(pool, outboxdb.DefaultSchema)
 	e.run(ctx, "database", e.version)
+	checks(ctx, pool)
+}
+
+func (e *exam) examineOutbox(ctx context.Context, pool *pgxpool.Pool) {
 	e.run(ctx, "grants", e.grants)
 	migrated := e.run(ctx, "schema", e.schema)
 	e.run(ctx, "pooler", e.pooler)
@@ -97,7 +101,7 @@ func (e *exam) examineDatabase(ctx context.Context) {
 		e.run(ctx, "messages", e.messages)
 		e.run(ctx, "pause", e.pause)
 	}
-	e.inbox(ctx, inboxdb.New(pool, inboxdb.DefaultSchema))
+	e.inbox(ctx, pool, InboxPatient{})
 }
 
 func (e *exam) examineBroker(ctx context.Context) {

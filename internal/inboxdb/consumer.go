@@ -110,6 +110,22 @@ func (c Consumer) Park(ctx context.Context, r Row, reason, cause string) error {
 		[]any{c.name, reason, cause, r.MessageID, r.Body, r.Key, r.Topic, r.Headers, r.Type, r.ContentType, r.Attempts}, new(int))
 }
 
+// ParkForRetry stores a message whose handler has failed, to run again as the
+// consumer's policy says. It reports false if that leaves it for an operator.
+func (c Consumer) ParkForRetry(ctx context.Context, r Row, cause string) (again bool, err error) {
+	err = c.run(ctx, `
+		SELECT inbox.park_for_retry($1::text, $2::text, $3::text, $4::bytea, nullif($5::bytea, ''),
+			nullif($6::text, ''), $7::text::jsonb, nullif($8::text, ''), nullif($9::text, ''), $10::int)`,
+		[]any{c.name, cause, r.MessageID, r.Body, r.Key, r.Topic, r.Headers, r.Type, r.ContentType, r.Attempts}, &again)
+	return again, err
+}
+
+// RetryWait is the policy's wait in milliseconds after the nth failure, or null if that was the last.
+func (c Consumer) RetryWait(ctx context.Context, n int) (millis sql.NullInt64, err error) {
+	err = c.run(ctx, `SELECT (1000 * extract(epoch FROM inbox.retry_wait($1::text, $2::int)))::bigint`, []any{c.name, n}, &millis)
+	return millis, err
+}
+
 // Lease takes the next parked message that may run and whose id is above after,
 // and counts the attempt. It returns sql.ErrNoRows if there is none.
 func (c Consumer) Lease(ctx context.Context, lease time.Duration, inOrder bool, after int64) (parkedID int64, r Row, err error) {
@@ -138,10 +154,15 @@ func (c Consumer) Repark(ctx context.Context, parkedID int64, reason, cause stri
 }
 
 // Expire deletes one batch of old claims. After the last batch it deletes the
-// old starts too: those of messages that crashed a consumer and never came back.
+// old starts too, of messages that crashed a consumer and never came back, and
+// the entries of inbox.ready that only inbox.take would use up.
 func (c Consumer) Expire(ctx context.Context) (more bool, err error) {
 	if err := c.run(ctx, `SELECT inbox.expire($1::int) = $1::int`, []any{expiryBatch}, &more); err != nil || more {
 		return more, err
 	}
-	return false, c.run(ctx, `DELETE FROM inbox.starts WHERE started_at < now() - (SELECT retention FROM inbox.settings)`, nil)
+	if err := c.run(ctx, `DELETE FROM inbox.starts WHERE started_at < now() - (SELECT retention FROM inbox.settings)`, nil); err != nil {
+		return false, err
+	}
+	err = c.run(ctx, `SELECT inbox.drop_gaps() >= $1::int`, []any{expiryBatch}, &more)
+	return more, err
 }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"strings"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -91,6 +92,12 @@ func Disconnected(err error) bool {
 	_, network := errors.AsType[*net.OpError](err)
 	return network || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) ||
 		errors.Is(err, pgconn.ErrConnClosed) || errors.Is(err, sqldriver.ErrBadConn)
+}
+
+// RefusedValue reports whether the server refused a value, as not valid or too large.
+func RefusedValue(err error) bool {
+	code := SQLState(err)
+	return strings.HasPrefix(code, "22") || strings.HasPrefix(code, "54")
 }
 
 // SQLState returns the server's code for an error, by a method that the usual

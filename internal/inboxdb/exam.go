@@ -24,15 +24,28 @@ func (s Store) Obstacles(ctx context.Context) ([]Obstacle, error) {
 	return found, pgerr.Explain(err)
 }
 
+//go:embed sql/missing_grants.sql
+var missingGrantsSQL string
+
+// MissingGrants lists what the role lacks to receive or consume, each as it would follow GRANT.
+func (s Store) MissingGrants(ctx context.Context) ([]string, error) {
+	rows, _ := s.pool.Query(ctx, missingGrantsSQL, s.schema)
+	found, err := pgx.CollectRows(rows, pgx.RowTo[string])
+	return found, pgerr.Explain(err)
+}
+
+// NoGrant reports whether a statement failed for want of one.
+func NoGrant(err error) bool { return SQLState(err) == "42501" }
+
 // Refusal returns what a consumer with this role is told about row-level
 // security. It is empty if all is well, or if the role has no inbox to use.
 func (s Store) Refusal(ctx context.Context) (string, error) {
-	_, err := s.pool.Exec(ctx, inSchema(s.schema, `SELECT inbox.require_every_row('inbox.parked', 'inbox.claims', 'inbox.settings', 'inbox.starts')`))
+	_, err := s.pool.Exec(ctx, inSchema(s.schema, `SELECT inbox.require_every_row('inbox.parked', 'inbox.claims', 'inbox.settings', 'inbox.starts', 'inbox.ready')`))
 	if refused, ok := errors.AsType[*pgconn.PgError](err); ok {
 		switch refused.Code {
 		case "IB004":
 			return refused.Message, nil
-		case "3F000", "42883", "42501": // no schema, version 1, no grant
+		case "3F000", "42883", "42P01", "42501": // no schema, an old one, no grant
 			return "", nil
 		}
 	}

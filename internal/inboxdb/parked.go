@@ -14,6 +14,9 @@ import (
 // Reasons are the values of inbox.parked.reason.
 var Reasons = []string{"failed", "crashed", "waiting", "no_id", "corrupt", "conflict", "too_old"}
 
+// States say who a message is waiting for: an operator, or a consumer after a failure or before any.
+var States = []string{"parked", "retrying", "waiting"}
+
 // ErrNotFound means that an id is not in inbox.parked. Nothing was changed.
 var ErrNotFound = errors.New("no parked message has the id")
 
@@ -21,10 +24,19 @@ var ErrNotFound = errors.New("no parked message has the id")
 type Filter struct {
 	IDs              []int64
 	Consumer, Reason string
+	State            string // one of States
+	IDOrKey          string // the message's own id, or its key
+}
+
+// args are the first of a statement that has matches.
+func (f Filter) args(more ...any) []any {
+	return append([]any{f.IDs, f.Consumer, f.Reason, f.State, f.IDOrKey}, more...)
 }
 
 const (
-	matches = `($1::bigint[] IS NULL OR p.id = ANY ($1)) AND $2::text IN ('', p.consumer) AND $3::text IN ('', p.reason)`
+	matches = `($1::bigint[] IS NULL OR p.id = ANY ($1)) AND $2::text IN ('', p.consumer) AND $3::text IN ('', p.reason)
+		AND $4::text IN ('', CASE WHEN p.run_after IS NULL THEN 'parked' WHEN p.reason = 'waiting' THEN 'waiting' ELSE 'retrying' END)
+		AND ($5::text IN ('', p.message_id) OR p.key = convert_to($5, 'UTF8'))`
 	// sameKey holds for the messages f of p's key. Follow it with inKeyOrder.
 	sameKey    = `f.consumer = p.consumer AND sha256(f.key) BETWEEN sha256(p.key) AND sha256(p.key)`
 	inKeyOrder = ` ORDER BY sha256(f.key), f.id`
@@ -32,7 +44,7 @@ const (
 	firstOfKey = `(SELECT f.id FROM inbox.parked f WHERE ` + sameKey + inKeyOrder + ` LIMIT 1)`
 
 	summaryColumns = `p.id, p.consumer, p.reason, coalesce(p.error, ''), p.attempts, p.parked_at, p.run_after,
-		nullif(` + firstOfKey + `, p.id), coalesce(p.message_id, ''), coalesce(p.topic, ''), p.key, coalesce(p.type, '')`
+		nullif(` + firstOfKey + `, p.id), coalesce(p.message_id, ''), coalesce(p.topic, ''), p.key, coalesce(p.type, ''), p.xmin::text`
 )
 
 // Bytes is a string in JSON, or {"base64": "..."} if it is not UTF-8.
@@ -65,6 +77,7 @@ type Summary struct {
 	Topic     string     `json:"topic"`
 	Key       Bytes      `json:"key"`
 	Type      string     `json:"type"`
+	Version   string     `json:"-"` // changes with each write
 }
 
 // Message is a parked message, whole.
@@ -83,8 +96,8 @@ type Page struct {
 
 // List returns up to limit messages with ids above after, oldest first.
 func (s Store) List(ctx context.Context, f Filter, after int64, limit int) (Page, error) {
-	found, err := collect[Summary](ctx, s, `SELECT `+summaryColumns+` FROM inbox.parked p WHERE `+matches+` AND p.id > $4 ORDER BY p.id LIMIT $5`,
-		f.IDs, f.Consumer, f.Reason, after, limit+1)
+	found, err := collect[Summary](ctx, s, `SELECT `+summaryColumns+` FROM inbox.parked p WHERE `+matches+` AND p.id > $6 ORDER BY p.id LIMIT $7`,
+		f.args(after, limit+1)...)
 	if len(found) > limit {
 		return Page{found[:limit], &found[limit-1].ID}, err
 	}

@@ -16,7 +16,7 @@ import (
 func (s Store) lock(ctx context.Context, tx pgx.Tx, f Filter) (ids []int64, rows []string, err error) {
 	var id int64
 	var row string
-	found, _ := tx.Query(ctx, inSchema(s.schema, `SELECT id, ctid::text FROM inbox.parked p WHERE `+matches+` ORDER BY id FOR UPDATE`), f.IDs, f.Consumer, f.Reason)
+	found, _ := tx.Query(ctx, inSchema(s.schema, `SELECT id, ctid::text FROM inbox.parked p WHERE `+matches+` ORDER BY id FOR UPDATE`), f.args()...)
 	if _, err := pgx.ForEachRow(found, []any{&id, &row}, func() error {
 		ids, rows = append(ids, id), append(rows, row)
 		return nil

@@ -152,3 +152,10 @@ func hasCode(err error, code string) bool {
 	pgErr, ok := errors.AsType[*pgconn.PgError](err)
 	return ok && pgErr.Code == code
 }
+
+// OnlyInbox reports whether the database has tables of an inbox and none of an outbox. It needs no grant.
+func OnlyInbox(ctx context.Context, q Querier) (only bool, err error) {
+	err = q.QueryRow(ctx, `SELECT coalesce(bool_and(schemaname = 'inbox'), false) FROM pg_catalog.pg_tables
+		WHERE (schemaname, tablename) IN (('inbox', 'claims'), ('outbox', 'messages'))`, pgx.QueryExecModeExec).Scan(&only)
+	return only, err
+}

@@ -68,6 +68,19 @@ func (a Address) CommandPool(name string) (*pgxpool.Pool, error) {
 	return pgxpool.NewWithConfig(context.Background(), config)
 }
 
+// ReceiverPool makes the pool of `relay receive`, on the host that takes writes.
+// It also works through a transaction pooler, and does not connect.
+func (a Address) ReceiverPool() (*pgxpool.Pool, error) {
+	config, err := a.primary(connectTimeout)
+	if err != nil {
+		return nil, err
+	}
+	config.MaxConns, config.MinConns = 4, 0
+	config.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
+	nameByDefault(config, "relay receive")
+	return pgxpool.NewWithConfig(context.Background(), config)
+}
+
 // DoctorPool makes a pool of one connection, to the host that a relay would choose.
 func (a Address) DoctorPool() (*pgxpool.Pool, error) {
 	config, err := a.primary(commandConnectTimeout)

@@ -328,6 +328,24 @@ BEGIN
 END
 $$;
 
+-- inbox.park for a consumer that reads the broker itself, and whose attempts there
+-- count as the first of the policy's. False means that the policy allows no other.
+CREATE FUNCTION inbox.park_for_retry(
+    consumer text, error text, message_id text, body bytea, key bytea, topic text, headers jsonb, type text, content_type text, attempts integer
+) RETURNS boolean
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off AS $$
+#variable_conflict use_variable
+DECLARE
+    wait interval := inbox.retry_wait(consumer, 1);
+BEGIN
+    PERFORM inbox.park(consumer, 'failed', error, message_id, body, key, topic, headers, type, content_type, attempts);
+    -- A copy that was there before keeps its state.
+    PERFORM inbox.repark(p.id, NULL, NULL, NULL, wait) FROM inbox.parked p
+    WHERE p.message_id = message_id AND (p.consumer = consumer AND p.parked_at = now() AND p.run_after IS NULL AND p.reason = 'failed') IS TRUE;
+    RETURN wait IS NOT NULL;
+END
+$$;
+
 -- Stores a delivery for inbox.take. Commit before acknowledging. It returns
 -- 'waiting', 'duplicate', or the reason for which it has parked the message.
 -- A caller that found it damaged gives that reason, 'corrupt' or 'no_id', and an error.
@@ -396,7 +414,7 @@ BEGIN
 END
 $$;
 GRANT EXECUTE ON FUNCTION inbox.require_consumer, inbox.configure, inbox.retry_wait, inbox.claim_digest, inbox.find_front,
-    inbox.start_attempt, inbox.take, inbox.receipt_id, inbox.finish, inbox.fail, inbox.receive TO PUBLIC;
+    inbox.start_attempt, inbox.take, inbox.receipt_id, inbox.finish, inbox.fail, inbox.park_for_retry, inbox.receive TO PUBLIC;
 
 ALTER TABLE inbox.schema_migrations ALTER version SET DEFAULT 4;
 INSERT INTO inbox.schema_migrations DEFAULT VALUES;

@@ -1,7 +1,6 @@
 package kafka
 
 import (
-	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -10,9 +9,8 @@ import (
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
-	"github.com/twmb/franz-go/pkg/sasl"
-	"github.com/twmb/franz-go/pkg/sasl/plain"
-	"github.com/twmb/franz-go/pkg/sasl/scram"
+
+	"github.com/outboxrelay/outbox-relay/internal/kafkaauth"
 )
 
 const (
@@ -101,35 +99,6 @@ func (c Config) clientOptions() ([]kgo.Opt, error) {
 		// bound that the sink never reads. This is the least that it accepts.
 		kgo.MetadataMinAge(10 * time.Millisecond),
 	}
-	if c.TLS != nil {
-		opts = append(opts, kgo.DialTLSConfig(c.TLS))
-	}
-	if c.SASLMechanism == "" {
-		return opts, nil
-	}
-	mechanism, err := c.mechanism()
-	return append(opts, kgo.SASL(mechanism)), err
-}
-
-func (c Config) mechanism() (sasl.Mechanism, error) {
-	if c.Credentials == nil {
-		return nil, errors.New("a SASL mechanism needs credentials")
-	}
-	scramLogin := func(context.Context) (scram.Auth, error) {
-		user, password, err := c.Credentials()
-		return scram.Auth{User: user, Pass: password}, err
-	}
-	switch strings.ToLower(c.SASLMechanism) {
-	case "plain":
-		return plain.Plain(func(context.Context) (plain.Auth, error) {
-			user, password, err := c.Credentials()
-			return plain.Auth{User: user, Pass: password}, err
-		}), nil
-	case "scram-sha-256":
-		return scram.Sha256(scramLogin), nil
-	case "scram-sha-512":
-		return scram.Sha512(scramLogin), nil
-	default:
-		return nil, fmt.Errorf("SASL mechanism %q is not one of plain, scram-sha-256, scram-sha-512", c.SASLMechanism)
-	}
+	login, err := kafkaauth.Login{TLS: c.TLS, Mechanism: c.SASLMechanism, Credentials: c.Credentials}.Options()
+	return append(opts, login...), err
 }

@@ -13,8 +13,8 @@ type Inbox struct {
 	HandlerTime                                        prometheus.Histogram
 }
 
-// New makes a consumer's metrics, and registers them unless registerer is nil.
-func New(consumer string, registerer prometheus.Registerer) (*Inbox, error) {
+// New makes a consumer's metrics, and registers them and any others unless registerer is nil.
+func New(consumer string, registerer prometheus.Registerer, others ...prometheus.Collector) (*Inbox, error) {
 	labels := prometheus.Labels{"consumer": consumer}
 	counter := func(name, help string) prometheus.Counter {
 		return prometheus.NewCounter(prometheus.CounterOpts{Name: "outbox_inbox_" + name, Help: help, ConstLabels: labels})
@@ -33,7 +33,7 @@ func New(consumer string, registerer prometheus.Registerer) (*Inbox, error) {
 	if registerer == nil {
 		return m, nil
 	}
-	for _, c := range []prometheus.Collector{m.Processed, m.Duplicates, m.Conflicts, m.Failures, m.Parked, m.HandlerTime} {
+	for _, c := range append(others, m.Processed, m.Duplicates, m.Conflicts, m.Failures, m.Parked, m.HandlerTime) {
 		if err := registerer.Register(c); err != nil {
 			return nil, fmt.Errorf("register the metrics of consumer %q: %w", consumer, err)
 		}

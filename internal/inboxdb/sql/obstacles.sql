@@ -3,7 +3,7 @@
 WITH tables AS (
     SELECT c.*, format('%I.%I', nspname, relname) AS name
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-    WHERE nspname = $1 AND relname IN ('claims', 'parked', 'settings', 'starts'))
+    WHERE nspname = $1 AND relname IN ('claims', 'parked', 'settings', 'starts', 'ready', 'policies'))
 SELECT format('row-level security can hide rows of %s from a consumer', name), format('ALTER TABLE %s DISABLE ROW LEVEL SECURITY;', name)
 FROM tables t
 WHERE relrowsecurity AND (relforcerowsecurity OR EXISTS (SELECT FROM aclexplode(relacl) WHERE grantee <> relowner))
