@@ -48,14 +48,25 @@ type claim struct {
 // step runs one step of the script. Once begun, it outlives ctx. It takes a
 // copy of the claim, as a call that timed out may still be reading it.
 func (in *Inbox) step(ctx context.Context, name string, c claim) (string, error) {
+	if in.locks != nil {
+		return in.redlockStep(context.WithoutCancel(ctx), name, c)
+	}
+	answers, err := in.runScript(ctx, name, c, in.config.Lease)
+	if err != nil {
+		return "", err
+	}
+	return answers[0], nil
+}
+
+func (in *Inbox) runScript(ctx context.Context, name string, c claim, lease time.Duration) ([]string, error) {
 	var sent any = ""
 	if !c.sent.IsZero() {
 		sent = c.sent.UnixMilli()
 	}
 	key := in.config.Prefix + "claim:" + inbox.IdempotencyKey(in.config.Consumer, c.message.ID)
-	return within(context.WithoutCancel(ctx), callTimeout, func(ctx context.Context) (string, error) {
-		return claimScript.Run(ctx, in.client, []string{key}, name, c.owner, c.digest,
-			in.config.Lease.Milliseconds(), in.config.Retention.Milliseconds(), sent, c.alone, c.forced).Text()
+	return majority(ctx, in.servers, func(ctx context.Context, server goredis.UniversalClient) (string, error) {
+		return claimScript.Run(ctx, server, []string{key}, name, c.owner, c.digest,
+			lease.Milliseconds(), in.config.Retention.Milliseconds(), sent, c.alone, c.forced).Text()
 	})
 }
 

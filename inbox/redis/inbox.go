@@ -7,10 +7,12 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 	"sync"
 	"time"
 
+	"github.com/go-redsync/redsync/v4"
 	"github.com/prometheus/client_golang/prometheus"
 	goredis "github.com/redis/go-redis/v9"
 
@@ -30,7 +32,8 @@ type Handler func(ctx context.Context, m inbox.Message) error
 // Inbox is an inbox.Processor that keeps its claims, done marks and parked
 // messages in Redis alone. A key goes on past its parked message.
 type Inbox struct {
-	client  goredis.UniversalClient
+	servers []goredis.UniversalClient
+	locks   *redsync.Redsync // nil with one server
 	config  Config
 	handler Handler
 	log     *slog.Logger
@@ -41,7 +44,11 @@ type Inbox struct {
 
 // New makes a stand-alone inbox. It does not connect.
 func New(client goredis.UniversalClient, config Config, handler Handler) (*Inbox, error) {
-	if client == nil || handler == nil {
+	return newInbox([]goredis.UniversalClient{client}, config, handler)
+}
+
+func newInbox(servers []goredis.UniversalClient, config Config, handler Handler) (*Inbox, error) {
+	if slices.Contains(servers, nil) || handler == nil {
 		return nil, errors.New("redis: the client and the handler must not be nil")
 	}
 	config, err := config.complete()
@@ -53,7 +60,7 @@ func New(client goredis.UniversalClient, config Config, handler Handler) (*Inbox
 		return nil, fmt.Errorf("redis: %w", err)
 	}
 	log := config.Logger.With("consumer", config.Consumer)
-	return &Inbox{client: client, config: config, handler: handler, log: log, metrics: m, retry: &retry.Loop{
+	return &Inbox{servers: servers, config: config, handler: handler, log: log, metrics: m, retry: &retry.Loop{
 		MaxAttempts: config.MaxAttempts, Handler: retry.Backoff{Min: config.RetryMin, Max: config.RetryMax},
 		Outage: retry.Backoff{Min: 20 * time.Millisecond, Max: time.Second}, Log: log, Warning: "waiting for Redis",
 	}}, nil
@@ -62,9 +69,19 @@ func New(client goredis.UniversalClient, config Config, handler Handler) (*Inbox
 // Run implements inbox.Processor. Redis expires the marks by itself, so Run
 // only warns of server settings that can lose them.
 func (in *Inbox) Run(ctx context.Context) error {
+	var checks sync.WaitGroup
+	for _, server := range in.servers {
+		checks.Go(func() { in.checkSettings(ctx, server) })
+	}
+	<-ctx.Done()
+	checks.Wait()
+	return nil
+}
+
+func (in *Inbox) checkSettings(ctx context.Context, server goredis.UniversalClient) {
 	var info string
 	_ = in.retry.Persist(ctx, func() (err error) {
-		info, err = within(ctx, callTimeout, func(ctx context.Context) (string, error) { return in.client.Info(ctx).Result() })
+		info, err = within(ctx, callTimeout, func(ctx context.Context) (string, error) { return server.Info(ctx).Result() })
 		if goredis.HasErrorPrefix(err, "NOPERM") || goredis.HasErrorPrefix(err, "unknown command") {
 			return nil
 		}
@@ -76,8 +93,6 @@ func (in *Inbox) Run(ctx context.Context) error {
 	if strings.Contains(info, "maxmemory_policy:") && !strings.Contains(info, "maxmemory_policy:noeviction") {
 		in.log.Warn("Redis can evict done marks and parked messages; set maxmemory-policy noeviction")
 	}
-	<-ctx.Done()
-	return nil
 }
 
 // Process implements inbox.Processor.

@@ -2,6 +2,7 @@ package redis
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
@@ -62,8 +63,8 @@ func (in *Inbox) park(ctx context.Context, c claim, r *retry.Refusal, attempts i
 		return err
 	}
 	err := in.retry.Persist(ctx, func() error {
-		_, err := within(context.WithoutCancel(ctx), callTimeout, func(ctx context.Context) (int64, error) {
-			return in.client.HSet(ctx, in.parkedKey(), id, encoded.Bytes()).Result()
+		_, err := majority(ctx, in.servers, func(ctx context.Context, server goredis.UniversalClient) (int64, error) {
+			return server.HSet(ctx, in.parkedKey(), id, encoded.Bytes()).Result()
 		})
 		return err
 	})
@@ -89,34 +90,54 @@ func decode(id, encoded string) (record, error) {
 	return r, nil
 }
 
-// Parked lists the consumer's parked messages, in no order. One can appear
-// twice if others are parked or removed meanwhile.
+// Parked lists the consumer's parked messages, in no order. With a Redlock, a
+// server that was down can bring back one that was retried or discarded meanwhile.
 func (in *Inbox) Parked(ctx context.Context) iter.Seq2[Parked, error] {
 	return func(yield func(Parked, error) bool) {
-		scan := in.client.HScan(ctx, in.parkedKey(), 0, "", 16).Iterator()
-		var pair []string // ids and records come in turn
-		for text := range scan.Vals(ctx) {
-			if pair = append(pair, text); len(pair) == 2 {
-				if r, err := decode(pair[0], pair[1]); !yield(r.Parked, err) {
+		listed := map[string]bool{}
+		var failures []error
+		for _, server := range in.servers {
+			scan := server.HScan(ctx, in.parkedKey(), 0, "", 16).Iterator()
+			var pair []string // ids and records come in turn
+			for text := range scan.Vals(ctx) {
+				if pair = append(pair, text); len(pair) < 2 {
+					continue
+				}
+				if r, err := decode(pair[0], pair[1]); !listed[pair[0]] && !yield(r.Parked, err) {
 					return
 				}
-				pair = pair[:0]
+				listed[pair[0]], pair = true, pair[:0]
+			}
+			if err := scan.Err(); err != nil {
+				failures = append(failures, err)
 			}
 		}
-		if err := scan.Err(); err != nil {
-			yield(Parked{}, fmt.Errorf("redis: list parked messages: %w", err))
+		if noMajority(len(failures), in.servers) {
+			yield(Parked{}, fmt.Errorf("redis: list parked messages: %w", errors.Join(failures...)))
 		}
 	}
+}
+
+func (in *Inbox) unpark(ctx context.Context, id string) error {
+	_, err := majority(ctx, in.servers, func(ctx context.Context, server goredis.UniversalClient) (int64, error) {
+		return server.HDel(ctx, in.parkedKey(), id).Result()
+	})
+	return err
 }
 
 // load returns a parked message, and the claim that it runs under: one of its
 // own if it has no id, or if another body has taken its id.
 func (in *Inbox) load(ctx context.Context, id string) (record, claim, error) {
-	encoded, err := in.client.HGet(ctx, in.parkedKey(), id).Result()
-	if errors.Is(err, goredis.Nil) {
-		return record{}, claim{}, fmt.Errorf("%w: %q", ErrNotParked, id)
-	} else if err != nil {
-		return record{}, claim{}, err
+	copies, err := majority(ctx, in.servers, func(ctx context.Context, server goredis.UniversalClient) (string, error) {
+		encoded, err := server.HGet(ctx, in.parkedKey(), id).Result()
+		if errors.Is(err, goredis.Nil) {
+			err = nil
+		}
+		return encoded, err
+	})
+	encoded := cmp.Or(copies...)
+	if encoded == "" {
+		return record{}, claim{}, cmp.Or(err, fmt.Errorf("%w: %q", ErrNotParked, id))
 	}
 	r, err := decode(id, encoded)
 	c := claim{message: r.Message, digest: r.Digest, forced: true}
@@ -140,7 +161,7 @@ func (in *Inbox) Retry(ctx context.Context, id string) error {
 	case err != nil:
 		return err
 	case refused == nil:
-		return in.client.HDel(ctx, in.parkedKey(), id).Err()
+		return in.unpark(ctx, id)
 	case refused.Reason == retry.Conflict: // another body has taken its id; parked as a conflict, the next Retry runs it
 		err = in.park(ctx, c, refused, r.Attempts)
 	}
@@ -166,5 +187,5 @@ func (in *Inbox) Discard(ctx context.Context, id string) error {
 			return err
 		}
 	}
-	return in.client.HDel(ctx, in.parkedKey(), id).Err()
+	return in.unpark(ctx, id)
 }

@@ -57,10 +57,16 @@ type consumer struct {
 }
 
 func newConsumer(t *testing.T, client goredis.UniversalClient, config redis.Config, handler redis.Handler) *consumer {
+	return counted(t, config, handler, func(config redis.Config, handler redis.Handler) (*redis.Inbox, error) {
+		return redis.New(client, config, handler)
+	})
+}
+
+func counted(t *testing.T, config redis.Config, handler redis.Handler, build func(redis.Config, redis.Handler) (*redis.Inbox, error)) *consumer {
 	c := &consumer{t: t, registry: prometheus.NewRegistry()}
 	config.Consumer, config.RetryMin, config.Logger, config.Metrics = t.Name(), time.Millisecond, quiet, c.registry
 	var err error
-	c.Inbox, err = redis.New(client, config, func(ctx context.Context, m inbox.Message) error {
+	c.Inbox, err = build(config, func(ctx context.Context, m inbox.Message) error {
 		if c.runs.Add(1); handler == nil {
 			return nil
 		}

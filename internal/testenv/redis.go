@@ -27,11 +27,22 @@ func SharedRedis(t testing.TB) *Redis {
 
 // StartRedis starts a new server, with confLines at the end of its redis.conf.
 func StartRedis(ctx context.Context, confLines ...string) (*Redis, error) {
+	return startRedis(ctx, confLines)
+}
+
+// StartSentinel starts a Sentinel that watches the server under the name "main", and decides alone.
+func StartSentinel(ctx context.Context, watched *Redis) (*Redis, error) {
+	return startRedis(ctx, []string{
+		fmt.Sprintf("sentinel monitor main 127.0.0.1 %d 1", watched.port), "sentinel down-after-milliseconds main 2000", "sentinel failover-timeout main 5000",
+	}, "--sentinel")
+}
+
+func startRedis(ctx context.Context, confLines []string, args ...string) (*Redis, error) {
 	r := &Redis{}
 	err := r.launch(ctx, "redis", func(context.Context) error {
 		conf := r.workspace.path("redis.conf")
 		lines := append([]string{"bind 127.0.0.1", "port " + strconv.Itoa(r.port), `save ""`, "appendonly yes", "appendfsync always"}, confLines...)
-		r.command = func() *exec.Cmd { return exec.Command(redisProgram.find(), conf) }
+		r.command = func() *exec.Cmd { return exec.Command(redisProgram.find(), append([]string{conf}, args...)...) }
 		r.probe = r.ping
 		return os.WriteFile(conf, []byte(strings.Join(lines, "\n")+"\n"), 0o600)
 	})
