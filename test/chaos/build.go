@@ -36,7 +36,7 @@ func moduleRoot(ctx context.Context) (string, error) {
 	return strings.TrimSpace(string(out)), nil
 }
 
-// build compiles the relay and the consumer into a new workspace. An edit goes
+// build compiles the relay, the consumer and the worker into a new workspace. An edit goes
 // through an overlay, and never touches the source.
 func build(ctx context.Context, e *edit) (_ *testenv.Workspace, err error) {
 	ctx, cancel := context.WithTimeout(ctx, 15*time.Minute)
@@ -67,7 +67,7 @@ func build(ctx context.Context, e *edit) (_ *testenv.Workspace, err error) {
 		}
 		args = append(args, "-overlay", overlay)
 	}
-	cmd := exec.Command("go", append(args, "./cmd/relay", "./test/chaos/consumer")...)
+	cmd := exec.Command("go", append(args, "./cmd/relay", "./test/chaos/consumer", "./test/chaos/worker")...)
 	cmd.Env = append(os.Environ(), "GOTMPDIR="+w.Dir())
 	return w, execute(ctx, w, "build", cmd)
 }

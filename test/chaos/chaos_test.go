@@ -19,7 +19,7 @@ func TestScheduleDealsEveryKindAndLastsTheRun(t *testing.T) {
 	for seed := range uint64(20) {
 		tracks := schedule(seed, 30*time.Minute)
 		assert.Equal(t, kind{kill, leader}, tracks[1][0].kind)
-		for i, kinds := range [][]kind{clientKinds, serverKinds, operatorKinds} {
+		for i, kinds := range [][]kind{clientKinds, serverKinds, operatorKinds, receivingKinds} {
 			var dealt []kind
 			var total time.Duration
 			for _, f := range tracks[i] {

@@ -22,19 +22,33 @@ const (
 	claimTimeout = 8 * time.Second
 )
 
-// client is a relay or a consumer, over all its lives.
+// roles say which of the clients play each part. Consumers are Go programs on the
+// broker. Receivers get a copy of the same stream, which workers take from the inbox.
+var roles = map[target]struct{ first, count int }{
+	aRelay: {0, relays}, aConsumer: {relays, consumers}, aReceiver: {relays + consumers, receivers}, aWorker: {clients - workers, workers},
+}
+
+func roleOf(i int) target {
+	for role, members := range roles {
+		if i >= members.first && i < members.first+members.count {
+			return role
+		}
+	}
+	return ""
+}
+
+// client is one program, over all its lives.
 type client struct {
 	name      string
 	program   string
 	args, env []string
-	readyURL  string // relays only
+	readyURL  string // relays and receivers only
 	workspace *testenv.Workspace
 
 	*testenv.Process
 	failures []error // ends that the schedule did not ask for
 }
 
-// newClient makes the first clients relays, and the rest consumers.
 func (r *run) newClient(i int) (*client, error) {
 	var addresses []string
 	for node := range nodes { // each prefers another node
@@ -43,33 +57,41 @@ func (r *run) newClient(i int) (*client, error) {
 	brokers := strings.Join(addresses, ",")
 	database := strings.Replace(r.databaseURL, r.postgres.Addr(), r.databaseLinks[i].Addr(), 1)
 	c := &client{name: clientName(i), workspace: r.workspace}
-	if i >= relays {
-		c.program = filepath.Join(r.binaries, "consumer")
+	oneThread := []string{"GOMAXPROCS=1"} // fewer wake-ups, on a machine that runs everything
+	switch roleOf(i) {
+	case aConsumer:
+		c.program, c.env = filepath.Join(r.binaries, "consumer"), oneThread
 		c.args = []string{"-database", database, "-sink", r.sink, "-brokers", brokers, "-source", r.name, "-journal", r.journal()}
-		c.env = []string{"GOMAXPROCS=1"} // fewer wake-ups, on a machine that runs everything
 		return c, nil
+	case aWorker:
+		c.program, c.args, c.env = filepath.Join(r.binaries, "worker"), []string{database}, oneThread
+		return c, nil
+	case aReceiver:
+		c.args, c.env = []string{"receive"}, append(oneThread, "RELAY_SOURCE="+r.sink, "RELAY_CONSUMER=workers")
+		if r.sink == "kafka" {
+			c.env = append(c.env, "RELAY_KAFKA_TOPICS="+r.name, "RELAY_KAFKA_GROUP="+r.receivedName())
+		} else {
+			c.env = append(c.env, "RELAY_RABBITMQ_QUEUE="+r.receivedName())
+		}
+	default:
+		c.args, c.env = []string{"run"}, []string{
+			"RELAY_SINK=" + r.sink,
+			fmt.Sprint("RELAY_WORKERS=", relayWorkers),
+			fmt.Sprint("RELAY_BATCH_SIZE=", batchSize),
+			fmt.Sprint("RELAY_CLAIM_TIMEOUT=", claimTimeout),
+			"RELAY_MAX_ATTEMPTS=3", "RELAY_RETRY_MIN=100ms", "RELAY_RETRY_MAX=2s",
+		}
 	}
 	port, err := testenv.FreePort()
 	address := fmt.Sprint("127.0.0.1:", port)
-	c.program, c.args, c.readyURL = filepath.Join(r.binaries, "relay"), []string{"run"}, "http://"+address+"/readyz"
-	c.env = []string{
-		"RELAY_DATABASE_URL=" + database,
-		"RELAY_SINK=" + r.sink,
-		r.cluster.variable() + "=" + brokers,
-		"RELAY_HTTP_ADDR=" + address,
-		fmt.Sprint("RELAY_WORKERS=", relayWorkers),
-		fmt.Sprint("RELAY_BATCH_SIZE=", batchSize),
-		fmt.Sprint("RELAY_CLAIM_TIMEOUT=", claimTimeout),
-		"RELAY_MAX_ATTEMPTS=3", "RELAY_RETRY_MIN=100ms", "RELAY_RETRY_MAX=2s",
-	}
+	c.program, c.readyURL = filepath.Join(r.binaries, "relay"), "http://"+address+"/readyz"
+	c.env = append(c.env, "RELAY_DATABASE_URL="+database, r.cluster.variable()+"="+brokers, "RELAY_HTTP_ADDR="+address)
 	return c, err
 }
 
 func clientName(i int) string {
-	if i < relays {
-		return fmt.Sprint("relay-", i)
-	}
-	return fmt.Sprint("consumer-", i-relays)
+	role := roleOf(i)
+	return fmt.Sprint(strings.TrimPrefix(string(role), "a "), "-", i-roles[role].first)
 }
 
 func (c *client) Start(context.Context) (err error) {

@@ -20,7 +20,7 @@ import (
 // result is the outcome of a run that reached its end.
 type result struct {
 	audit.RunVerdict
-	faults int
+	faults, workersEffects int
 	// failure is what the checker cannot see: a stall, a crash, a relay that is not ready.
 	failure error
 }
@@ -36,8 +36,8 @@ func (r *result) kinds() map[audit.Kind]int {
 }
 
 func (r *result) String() string {
-	line := fmt.Sprintf("%d committed, %d effects, %d discarded, %d replayed, %d written in pauses, %d faults, %d duplicates, %d violations",
-		r.Committed, r.Effects, r.Parked, r.Replayed, r.Withheld, r.faults, r.Duplicates, len(r.Violations))
+	line := fmt.Sprintf("%d committed, %d effects, %d behind receivers, %d discarded, %d replayed, %d written in pauses, %d faults, %d duplicates, %d violations",
+		r.Committed, r.Effects, r.workersEffects, r.Parked, r.Replayed, r.Withheld, r.faults, r.Duplicates, len(r.Violations))
 	if r.failure != nil {
 		first, _, _ := strings.Cut(r.failure.Error(), "\n")
 		line += ", " + first
@@ -60,13 +60,13 @@ func (r *run) judge(ctx context.Context, failure error) (*result, error) {
 	if evidence.Deliveries, err = readJournal(r.journal()); err != nil {
 		return nil, err
 	}
-	var replayed []string
+	var replayed, workersEffects []string
 	if err := r.db.QueryRow(ctx, `
-		SELECT ARRAY(SELECT id FROM effects ORDER BY turn),
+		SELECT ARRAY(SELECT id FROM effects ORDER BY turn), ARRAY(SELECT id FROM workers_effects ORDER BY turn),
 		       ARRAY(SELECT id::text FROM outbox.messages WHERE attempts > 0),
 		       ARRAY(SELECT id::text FROM outbox.messages WHERE replays > 0),
 		       (SELECT coalesce(json_object_agg(id, status), '{}') FROM outbox.messages WHERE status <> 'sent')`,
-	).Scan(&evidence.Effects, &evidence.Attempted, &replayed, &evidence.Statuses); err != nil {
+	).Scan(&evidence.Effects, &workersEffects, &evidence.Attempted, &replayed, &evidence.Statuses); err != nil {
 		return nil, err
 	}
 	for _, id := range replayed {
@@ -76,7 +76,8 @@ func (r *run) judge(ctx context.Context, failure error) (*result, error) {
 	}
 	// A retry clears the count.
 	evidence.Attempted = slices.AppendSeq(evidence.Attempted, maps.Keys(r.operator.retried))
-	v := &result{RunVerdict: audit.JudgeRun(evidence), faults: len(r.history.starts), failure: failure}
+	v := &result{RunVerdict: audit.JudgeRun(evidence), faults: len(r.history.lines), workersEffects: len(workersEffects), failure: failure}
+	v.Violations = append(v.Violations, audit.JudgeEffects(evidence, workersEffects)...)
 	if v.Effects == 0 {
 		v.failure = errors.Join(v.failure, errors.New("no message had an effect, so the run shows nothing"))
 	}
@@ -156,7 +157,8 @@ func (r *run) keepEvidence(ctx context.Context) {
 		"writers.txt":  r.writers.log.Dump,
 		"outbox.txt":   table(`SELECT seq, id, key, lane, status, created_at, sent_at, attempts, pushbacks, failures FROM outbox.messages ORDER BY seq`),
 		"effects.txt":  table(`SELECT turn, id, claimed_at FROM effects LEFT JOIN inbox.claims ON message_id = id ORDER BY turn`),
-		"parked.txt":   table(`SELECT message_id, reason, error, attempts, parked_at FROM inbox.parked ORDER BY id`),
+		"workers.txt":  table(`SELECT turn, id FROM workers_effects ORDER BY turn`),
+		"parked.txt":   table(`SELECT consumer, message_id, reason, error, attempts, parked_at FROM inbox.parked ORDER BY id`),
 	}
 	for node := range nodes {
 		files[fmt.Sprintf("%s-%d.log", r.sink, node)] = text(r.cluster.log(node))

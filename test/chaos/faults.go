@@ -83,19 +83,20 @@ func (h *history) note(k kind, what string) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	now := time.Now()
-	h.kinds = append(h.kinds, k)
-	h.starts, h.lines = append(h.starts, now), append(h.lines, now.Format(time.RFC3339Nano)+" "+what)
+	h.lines = append(h.lines, now.Format(time.RFC3339Nano)+" "+what)
+	if k.target == aReceiver || k.target == aWorker { // these excuse no duplicate of the relay's
+		log.Print("fault in receiving: ", what)
+		return
+	}
+	h.kinds, h.starts = append(h.kinds, k), append(h.starts, now)
 	log.Printf("fault %d: %s", len(h.starts), what)
 }
 
 func (r *run) resolve(ctx context.Context, f fault) (a aim, err error) {
 	a.name, a.node = string(f.target), f.pick%nodes
 	switch f.target {
-	case aRelay, aConsumer:
-		i := f.pick % relays
-		if f.target == aConsumer {
-			i = relays + f.pick%consumers
-		}
+	case aRelay, aConsumer, aReceiver, aWorker:
+		i := roles[f.target].first + f.pick%roles[f.target].count
 		return aim{name: clientName(i), victims: []victim{r.clients[i]}, database: r.databaseLinks[i : i+1], broker: r.brokerLinks[i][:]}, nil
 	case database:
 		a.victims, a.database = []victim{suddenPostgres{r.postgres}}, r.databaseLinks[:]

@@ -47,7 +47,7 @@ func (k kafkaCluster) log(i int) string                   { return k[i].Log() }
 func (k kafkaCluster) address(link *testenv.Proxy) string { return link.Addr() }
 func (k kafkaCluster) variable() string                   { return "RELAY_KAFKA_BROKERS" }
 
-func (k kafkaCluster) addStream(ctx context.Context, name string) error {
+func (k kafkaCluster) addStream(ctx context.Context, name string, _ ...string) error {
 	return k[0].AddTopic(ctx, name, partitions, map[string]string{"max.message.bytes": fmt.Sprint(oversize / 2)})
 }
 
@@ -75,14 +75,14 @@ func (k kafkaCluster) leader(ctx context.Context, stream string) (int, error) {
 	return slices.Index(led, slices.Max(led)), nil
 }
 
-func (k kafkaCluster) backlog(ctx context.Context, stream string) (waiting int64, err error) {
+func (k kafkaCluster) backlog(ctx context.Context, stream, group string) (waiting int64, err error) {
 	admin, err := k.admin()
 	if err != nil {
 		return 0, err
 	}
 	defer admin.Close()
 	ends, endsErr := admin.ListEndOffsets(ctx, stream)
-	committed, err := admin.FetchOffsets(ctx, stream)
+	committed, err := admin.FetchOffsets(ctx, group)
 	ends.Each(func(end kadm.ListedOffset) {
 		at, _ := committed.Lookup(stream, end.Partition)
 		waiting += max(0, end.Offset-at.At)

@@ -43,6 +43,11 @@ var plants = []plant{
 		"batch.Queue(sql, args...).QueryRow(func(row pgx.Row) error { return row.Scan(dest) })",
 		"if err := d.QueryRow(ctx, sql, args...).Scan(dest); err != nil { return nil, err }",
 	}},
+	{"take a key's next message too early", audit.EffectReordered, &edit{
+		"migrations/inbox/0003_ready.sql",
+		"is_first boolean := digest IS NULL OR",
+		"is_first boolean := true OR",
+	}},
 }
 
 // checkPlanted runs one short scenario on the sound product, which must pass,

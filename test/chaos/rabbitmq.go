@@ -41,12 +41,15 @@ func (r rabbitMQCluster) address(link *testenv.Proxy) string {
 	return "amqp://guest:guest@" + link.Addr() + "/?heartbeat=3"
 }
 
-func (r rabbitMQCluster) addStream(ctx context.Context, name string) error {
-	_, exchangeErr := r[0].API(ctx, http.MethodPut, "exchanges/%2F/outbox", `{"type": "topic", "durable": true}`)
-	_, queueErr := r[0].API(ctx, http.MethodPut, "queues/%2F/"+name,
-		`{"durable": true, "arguments": {"x-queue-type": "quorum", "x-single-active-consumer": true}}`)
-	_, bindingErr := r[0].API(ctx, http.MethodPost, "bindings/%2F/e/outbox/q/"+name, `{"routing_key": "`+name+`"}`)
-	return errors.Join(exchangeErr, queueErr, bindingErr)
+func (r rabbitMQCluster) addStream(ctx context.Context, name string, queues ...string) error {
+	_, err := r[0].API(ctx, http.MethodPut, "exchanges/%2F/outbox", `{"type": "topic", "durable": true}`)
+	for _, queue := range queues {
+		_, queueErr := r[0].API(ctx, http.MethodPut, "queues/%2F/"+queue,
+			`{"durable": true, "arguments": {"x-queue-type": "quorum", "x-single-active-consumer": true}}`)
+		_, bindingErr := r[0].API(ctx, http.MethodPost, "bindings/%2F/e/outbox/q/"+queue, `{"routing_key": "`+name+`"}`)
+		err = errors.Join(err, queueErr, bindingErr)
+	}
+	return err
 }
 
 func (r rabbitMQCluster) leader(ctx context.Context, stream string) (int, error) {
@@ -76,7 +79,7 @@ func (r rabbitMQCluster) leader(ctx context.Context, stream string) (int, error)
 }
 
 // backlog leaves out what a consumer has been handed.
-func (r rabbitMQCluster) backlog(ctx context.Context, stream string) (int64, error) {
+func (r rabbitMQCluster) backlog(ctx context.Context, _, name string) (int64, error) {
 	conn, err := amqp.Dial(r[0].URL())
 	if err != nil {
 		return 0, err
@@ -88,7 +91,7 @@ func (r rabbitMQCluster) backlog(ctx context.Context, stream string) (int64, err
 	if err != nil {
 		return 0, err
 	}
-	queue, err := channel.QueueDeclarePassive(stream, true, false, false, false, nil)
+	queue, err := channel.QueueDeclarePassive(name, true, false, false, false, nil)
 	return int64(queue.Messages), err
 }
 

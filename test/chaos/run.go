@@ -80,6 +80,9 @@ func (s *servers) run(ctx context.Context, sc scenario) (_ *result, err error) {
 
 func (r *run) journal() string { return filepath.Join(r.workspace.Dir(), "deliveries.txt") }
 
+// receivedName is that of the receivers' queue or consumer group.
+func (r *run) receivedName() string { return r.name + "-received" }
+
 func (r *run) createDatabase(ctx context.Context, relay string) error {
 	if err := r.postgres.Exec(ctx, "postgres", "CREATE DATABASE "+r.name); err != nil {
 		return err
@@ -93,7 +96,9 @@ func (r *run) createDatabase(ctx context.Context, relay string) error {
 	}
 	return r.postgres.Exec(ctx, r.name, `
 		CREATE TABLE ledger (number bigint PRIMARY KEY);
-		CREATE TABLE effects (turn bigint GENERATED ALWAYS AS IDENTITY, id text NOT NULL)`)
+		CREATE TABLE effects (turn bigint GENERATED ALWAYS AS IDENTITY, id text NOT NULL);
+		CREATE TABLE workers_effects (turn bigint GENERATED ALWAYS AS IDENTITY, id text NOT NULL);
+		SELECT inbox.configure('workers', retry_min => '100ms', retry_max => '2s')`)
 }
 
 func (r *run) prepare(ctx context.Context) (err error) {
@@ -105,7 +110,7 @@ func (r *run) prepare(ctx context.Context) (err error) {
 	}
 	if err := errors.Join(
 		r.createDatabase(ctx, relay),
-		r.cluster.addStream(ctx, r.name),
+		r.cluster.addStream(ctx, r.name, r.name, r.receivedName()),
 		os.WriteFile(r.journal(), nil, 0o600),
 	); err != nil {
 		return err
@@ -118,12 +123,15 @@ func (r *run) prepare(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	return r.awaitRelays(ctx)
+	return r.awaitReady(ctx)
 }
 
-func (r *run) awaitRelays(ctx context.Context) error {
-	for _, relay := range r.clients[:relays] {
-		if err := await(ctx, relay.ready); err != nil {
+func (r *run) awaitReady(ctx context.Context) error {
+	for _, c := range r.clients {
+		if c.readyURL == "" {
+			continue
+		}
+		if err := await(ctx, c.ready); err != nil {
 			return err
 		}
 	}
@@ -155,7 +163,7 @@ func (r *run) play(ctx context.Context) (*result, error) {
 	failures := []error{r.drain(ctx)}
 	log.Printf("done waiting after %s", time.Since(healed).Round(time.Second))
 	// One working relay would drain the outbox and hide two that are wedged.
-	failures = append(failures, r.awaitRelays(ctx))
+	failures = append(failures, r.awaitReady(ctx))
 	dismiss()
 	attendants.Wait()
 	for _, c := range r.clients {
@@ -179,7 +187,7 @@ func (r *run) watch(ctx context.Context) {
 }
 
 // progress is what is left to do, and what has been done.
-type progress struct{ unsent, sent, backlog, effects int64 }
+type progress struct{ unsent, sent, backlog, waiting, effects, workersEffects int64 }
 
 // drain only decides when to stop waiting. What is missing then is for the checker to say.
 func (r *run) drain(ctx context.Context) error {
@@ -191,7 +199,7 @@ func (r *run) drain(ctx context.Context) error {
 			last, moved = now, time.Now()
 		}
 		still := time.Since(moved)
-		if err == nil && !changed && now.unsent+now.backlog == 0 && (now.effects >= now.sent || still > r.lostAfter) {
+		if err == nil && !changed && now.unsent+now.backlog+now.waiting == 0 && (min(now.effects, now.workersEffects) >= now.sent || still > r.lostAfter) {
 			return nil
 		}
 		if still > patience || time.Since(start) > longestDrain {
@@ -206,12 +214,18 @@ func (r *run) progress(ctx context.Context) (p progress, err error) {
 	defer cancel()
 	if err := r.db.QueryRow(ctx, `
 		SELECT count(*) FILTER (WHERE status NOT IN ('sent', 'discarded')), count(*) FILTER (WHERE status = 'sent'),
-		       (SELECT count(*) FROM effects)
-		FROM outbox.messages`).Scan(&p.unsent, &p.sent, &p.effects); err != nil {
+		       (SELECT count(*) FROM inbox.parked WHERE consumer = 'workers'), (SELECT count(*) FROM effects), (SELECT count(*) FROM workers_effects)
+		FROM outbox.messages`).Scan(&p.unsent, &p.sent, &p.waiting, &p.effects, &p.workersEffects); err != nil {
 		return p, err
 	}
-	p.backlog, err = r.cluster.backlog(ctx, r.name)
-	return p, err
+	for _, reader := range []string{r.name, r.receivedName()} {
+		backlog, err := r.cluster.backlog(ctx, r.name, reader)
+		if err != nil {
+			return p, err
+		}
+		p.backlog += backlog
+	}
+	return p, nil
 }
 
 // await repeats try until it succeeds, and returns its last error when patience is over.

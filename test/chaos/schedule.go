@@ -11,6 +11,8 @@ type target string
 const (
 	aRelay    target = "a relay"
 	aConsumer target = "a consumer"
+	aReceiver target = "a receiver"
+	aWorker   target = "a worker"
 	database  target = "PostgreSQL"
 	leader    target = "the broker's leader"
 	aNode     target = "a broker node"
@@ -51,7 +53,7 @@ type fault struct {
 	kind
 	pause  time.Duration // after the last fault of its track was healed
 	length time.Duration
-	pick   int // which relay, consumer or node, modulo their number
+	pick   int // which client or node, modulo their number
 }
 
 var (
@@ -66,6 +68,11 @@ var (
 		{kill, leader}, {freeze, leader}, {delay, leader}, {kill, aNode}, {restart, aNode},
 		{kill, allNodes}, {freeze, allNodes}, {drop, allNodes},
 		{restart, database}, {freeze, database}, {drop, database},
+	}
+	receivingKinds = []kind{
+		{kill, aWorker}, {kill, aReceiver},
+		{freeze, aWorker}, {restart, aWorker}, {dropDatabase, aWorker},
+		{freeze, aReceiver}, {restart, aReceiver}, {reset, aReceiver}, {delayBroker, aReceiver}, {dropDatabase, aReceiver},
 	}
 	operatorKinds = []kind{{replay, theOutbox}, {pauseAndResume, theOutbox}}
 )
@@ -83,6 +90,7 @@ func schedule(seed uint64, duration time.Duration) [][]fault {
 		// The shortest run still kills the leader, and next PostgreSQL.
 		track(rand.New(rand.NewPCG(seed, 2)), serverKinds, 2, 3*pause, duration),
 		track(rand.New(rand.NewPCG(seed, 3)), operatorKinds, 1, 3*pause, duration),
+		track(rand.New(rand.NewPCG(seed, 4)), receivingKinds, 2, pause, duration),
 	}
 }
 

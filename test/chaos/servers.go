@@ -8,9 +8,9 @@ import (
 )
 
 const (
-	relays, consumers = 3, 2
-	clients           = relays + consumers
-	nodes             = testenv.ClusterSize
+	relays, consumers, receivers, workers = 3, 2, 2, 2
+	clients                               = relays + consumers + receivers + workers
+	nodes                                 = testenv.ClusterSize
 )
 
 // victim is a server or a client process.
@@ -29,11 +29,12 @@ type cluster interface {
 	address(link *testenv.Proxy) string
 	// variable is the relay's setting that takes the addresses.
 	variable() string
-	addStream(ctx context.Context, name string) error
+	// addStream makes one that each of the readers gets whole.
+	addStream(ctx context.Context, name string, readers ...string) error
 	// leader returns the node that leads the stream, or the most of its partitions.
 	leader(ctx context.Context, stream string) (int, error)
-	// backlog counts the messages that wait for consumers.
-	backlog(ctx context.Context, stream string) (int64, error)
+	// backlog counts the messages that wait for a reader: a queue, or a consumer group.
+	backlog(ctx context.Context, stream, reader string) (int64, error)
 	log(node int) string
 	close()
 }

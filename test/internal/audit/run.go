@@ -70,13 +70,9 @@ type RunVerdict struct {
 // JudgeRun is Judge with more demands: each committed row had exactly one
 // effect, in its key's order, unless the operator discarded it.
 func JudgeRun(run Run) RunVerdict {
-	arrivals := make([]Arrival, len(run.Deliveries))
-	firstAt := make(map[string]time.Time, len(run.Deliveries))
+	arrivals, firstAt := make([]Arrival, len(run.Deliveries)), run.firstArrivals()
 	for i, d := range run.Deliveries {
 		arrivals[i] = d.Arrival
-		if _, seen := firstAt[d.ID]; !seen {
-			firstAt[d.ID] = d.At
-		}
 	}
 	v := RunVerdict{Verdict: Judge(run.Log, arrivals, run.Statuses), Effects: len(run.Effects)}
 	writes := run.Log.snapshot()
@@ -86,6 +82,23 @@ func JudgeRun(run Run) RunVerdict {
 	v.checkReplays(run)
 	v.checkDuplicates(run)
 	return v
+}
+
+// JudgeEffects holds a second consumer of the same stream to the demands on effects.
+func JudgeEffects(run Run, effects []string) []Violation {
+	var v RunVerdict
+	v.checkEffects(effects, run.Log.snapshot(), run.firstArrivals())
+	return v.Violations
+}
+
+func (run Run) firstArrivals() map[string]time.Time {
+	firstAt := make(map[string]time.Time, len(run.Deliveries))
+	for _, d := range run.Deliveries {
+		if _, seen := firstAt[d.ID]; !seen {
+			firstAt[d.ID] = d.At
+		}
+	}
+	return firstAt
 }
 
 func (v *RunVerdict) checkRows(run Run, writes []write, firstAt map[string]time.Time) {
