@@ -23,8 +23,9 @@ install: ## Install relay into GOBIN, by default ~/go/bin
 servers: ## Install the servers that the tests start, if they are missing
 	@go run ./internal/testenv/install
 
-demo: ## Kill the relay and billing mid-stream, and count double charges; SINK=kafka for Kafka
-	@go run ./examples/demo -sink '$(or $(SINK),rabbitmq)'
+demo: ## Kill the relay and billing mid-stream, and count double charges; takes SINK=kafka and BILLING=python
+	@$(if $(filter python,$(BILLING)),$(MAKE) --silent -C clients/python build)
+	@go run ./examples/demo -sink '$(or $(SINK),rabbitmq)' -billing '$(or $(BILLING),go)'
 
 dev: ## Run a stack with traffic and dead letters, to look at the dashboard
 	@go run ./examples/dev
@@ -42,7 +43,7 @@ test-compat: servers ## Compare with the last release, and upgrade from it
 test-browser: servers ## Test the dashboard in headless Chromium
 	$(go_test) -tags browser -run Browser ./internal/dashboard
 
-test-examples: servers ## Send between Python, TypeScript and Java
+test-examples: servers ## Test the Python and Node packages and the Java example
 	$(MAKE) -C examples test
 
 test-interop: servers ## Compare with real Debezium, and read CloudEvents with the official SDK
@@ -61,7 +62,7 @@ docs: ## Write docs/reference.md from the commands and settings
 lint: ## Run golangci-lint, which includes go vet, and check that the modules are tidy
 	set -e; for module in . $(side_modules); do (cd $$module; $(GOLANGCI_LINT) run --allow-serial-runners ./...; go mod tidy -diff); done
 
-lint-examples: ## Lint and type-check the Python, TypeScript and Java examples
+lint-examples: ## Lint and type-check the Python and Node packages and the Java example
 	$(MAKE) -C examples lint
 
 tidy: ## Tidy every module

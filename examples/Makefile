@@ -1,46 +1,35 @@
-# The Python, TypeScript and Java examples. Needs Python 3.11, Node 20, Java 17
-# and Maven, and installs the libraries into the examples' own folders.
-PYTHON ?= python3
+# The Java example, and the tests of all languages together. Needs Python 3.11,
+# Node 20, Java 17 and Maven, and installs the libraries below the repository.
 TESTFLAGS ?=
-MVN := mvn --batch-mode --quiet --file java/pom.xml -Dmaven.repo.local='$(CURDIR)/java/.m2'
+repository := $(CURDIR)/java/.m2
+MVN := mvn --batch-mode --quiet --file java/pom.xml -Dmaven.repo.local='$(repository)'
 
-venv := python/.venv/installed
-node_modules := typescript/node_modules/.package-lock.json
-script := typescript/dist/bank.js
 jar := java/target/example.jar
+released := ../test/languages/.released
 
-.PHONY: build test lint python typescript java
+.PHONY: build test lint released
 .DELETE_ON_ERROR:
 
-build: python typescript java
-python: $(venv)
-typescript: $(script)
-java: $(jar)
+build: $(jar)
 
-test: build
-	cd python && .venv/bin/python -m unittest
-	cd typescript && npm test
+test: build released
+	$(MAKE) -C ../clients test
 	$(MVN) test
-	go test -tags examples -count=1 $(TESTFLAGS) ../test/languages
+	go test -tags examples -count=1 -p 1 $(TESTFLAGS) ../test/workers ../test/languages
 
 # The jar is compiled with -Xlint:all -Werror.
-lint: $(venv) $(node_modules) $(jar)
-	cd python && .venv/bin/ruff check && .venv/bin/ruff format --check && .venv/bin/mypy --strict .
-	cd typescript && npm run lint
+lint: $(jar)
+	$(MAKE) -C ../clients lint
 	$(MVN) checkstyle:check
-	go vet -tags examples ../test/languages
-
-$(venv): python/requirements.txt python/requirements-lint.txt
-	$(PYTHON) -m venv python/.venv
-	python/.venv/bin/pip install --quiet --disable-pip-version-check --no-compile $(addprefix -r ,$^)
-	touch $@
-
-$(node_modules): typescript/package.json typescript/package-lock.json
-	cd typescript && npm ci --ignore-scripts --no-audit --no-fund
-
-$(script): $(node_modules) typescript/tsconfig.json $(wildcard typescript/src/*.ts)
-	cd typescript && npm run build
+	go vet -tags examples ../test/workers ../test/languages
 
 $(jar): java/pom.xml $(wildcard java/src/*/java/example/*.java)
 	$(MVN) -DskipTests package
 	touch $@
+
+# The modules that users copied from the first release.
+released: $(jar)
+	mkdir -p $(released)
+	git -C .. archive 0009235 examples | tar -x -C $(released) --strip-components 1
+	ln -sfn '$(repository)' $(released)/java/.m2
+	$(MAKE) -C $(released) build

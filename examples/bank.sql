@@ -1,4 +1,4 @@
--- The tables of the bank program in python/, typescript/ and java/.
+-- The tables of the bank program in java/.
 CREATE TABLE deposits (
     reference text PRIMARY KEY,
     account   text NOT NULL,

@@ -10,6 +10,7 @@ import (
 	"net/http/httptest"
 	"net/http/httputil"
 	"net/url"
+	"os"
 	"slices"
 	"strconv"
 	"sync"
@@ -53,6 +54,7 @@ type billing struct {
 	name     string
 	merchant *url.URL
 	proxy    *httptest.Server
+	receiver *testenv.Process // nil if it reads the broker itself
 
 	mu             sync.Mutex
 	process        *testenv.Process
@@ -68,6 +70,13 @@ func (d *demo) startBilling(ctx context.Context, name string, cards *url.URL, fa
 		return nil, err
 	}
 	b := &billing{demo: d, name: name, merchant: cards.JoinPath(name)}
+	if name == inboxName && d.inPython {
+		fmt.Println("Starting relay receive, since billing with the inbox is in Python")
+		var err error
+		if b.receiver, err = d.start("relay", name, "receive"); err != nil {
+			return nil, err
+		}
+	}
 	proxy := httputil.NewSingleHostReverseProxy(b.merchant)
 	proxy.ErrorHandler = func(w http.ResponseWriter, _ *http.Request, _ error) { w.WriteHeader(http.StatusBadGateway) }
 	proxy.ModifyResponse = func(*http.Response) error {
@@ -84,6 +93,13 @@ func (d *demo) startBilling(ctx context.Context, name string, cards *url.URL, fa
 }
 
 func (b *billing) start() (err error) {
+	if b.receiver != nil {
+		root, err := os.Getwd() // make runs the demo from there
+		if err == nil {
+			b.process, err = b.demo.start(root+"/clients/python/.venv/bin/python", b.name, root+"/examples/payments/billing.py", b.proxy.URL)
+		}
+		return err
+	}
 	b.process, err = b.demo.start("billing", b.name,
 		"-name="+b.name, "-instance=demo", "-cards="+b.proxy.URL, "-naive="+strconv.FormatBool(b.name == naiveName))
 	return err
@@ -103,11 +119,22 @@ func (b *billing) killIfDue() error {
 	return b.start()
 }
 
-// finish waits until the consumer has acknowledged everything, stops it and counts.
+// finish waits until the consumer has finished everything, stops it and counts.
 func (b *billing) finish(ctx context.Context) (bill, error) {
-	err := poll(ctx, func() (bool, error) {
+	db, err := pgx.Connect(ctx, b.demo.postgres.URL(b.name))
+	if err != nil {
+		return bill{}, err
+	}
+	defer func() { _ = db.Close(ctx) }()
+	err = poll(ctx, func() (bool, error) {
 		time.Sleep(250 * time.Millisecond) // asking is dear
 		drained, err := b.demo.broker.drained(ctx, b.name)
+		if b.receiver != nil {
+			err = errors.Join(err, stillRunning(b.receiver))
+		}
+		if drained && err == nil && b.name == inboxName {
+			err = db.QueryRow(ctx, "SELECT NOT EXISTS (SELECT FROM inbox.parked WHERE run_after IS NOT NULL)").Scan(&drained)
+		}
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		return drained, errors.Join(err, stillRunning(b.process))
@@ -121,11 +148,6 @@ func (b *billing) finish(ctx context.Context) (bill, error) {
 		return bill{}, err
 	}
 
-	db, err := pgx.Connect(ctx, b.demo.postgres.URL(b.name))
-	if err != nil {
-		return bill{}, err
-	}
-	defer func() { _ = db.Close(ctx) }()
 	due, dueErr := collect[payment](ctx, b.demo.db, "SELECT id, cents FROM orders WHERE status <> 'placed'")
 	rows, rowsErr := collect[payment](ctx, db, "SELECT order_id, cents FROM payments")
 	charges, chargesErr := b.charges(ctx)

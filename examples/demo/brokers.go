@@ -40,7 +40,8 @@ func startRabbitMQ(ctx context.Context) (*broker, error) {
 		return nil, err
 	}
 	return &broker{
-		env:     []string{"RELAY_SINK=rabbitmq", "RELAY_RABBITMQ_URL=" + server.URL(), "RABBITMQ_URL=" + server.URL()},
+		env: []string{"RELAY_SINK=rabbitmq", "RELAY_RABBITMQ_URL=" + server.URL(), "RABBITMQ_URL=" + server.URL(),
+			"RELAY_SOURCE=rabbitmq", "RELAY_RABBITMQ_QUEUE=" + inboxName},
 		readAll: func(ctx context.Context) ([][]byte, error) { return readQueue(ctx, channel) },
 		drained: func(ctx context.Context, queue string) (bool, error) {
 			if state, err := channel.QueueDeclarePassive(queue, true, false, false, false, nil); err != nil || state.Messages > 0 {
@@ -99,7 +100,8 @@ func startKafka(ctx context.Context) (*broker, error) {
 		return nil, err
 	}
 	return &broker{
-		env:     []string{"RELAY_SINK=kafka", "RELAY_KAFKA_BROKERS=" + server.Addr(), "KAFKA_BROKERS=" + server.Addr()},
+		env: []string{"RELAY_SINK=kafka", "RELAY_KAFKA_BROKERS=" + server.Addr(), "KAFKA_BROKERS=" + server.Addr(),
+			"RELAY_SOURCE=kafka", "RELAY_KAFKA_TOPICS=" + topic},
 		readAll: func(ctx context.Context) ([][]byte, error) { return readTopic(ctx, server.Addr()) },
 		drained: func(ctx context.Context, group string) (bool, error) { return hasNoLag(ctx, server.Addr(), group) },
 		close:   server.Close,

@@ -23,6 +23,7 @@ type demo struct {
 	programs *testenv.Workspace
 	postgres *testenv.Postgres
 	broker   *broker
+	inPython bool
 
 	db  *pgx.Conn // the order service's
 	env []string
@@ -179,9 +180,12 @@ func (d *demo) killBeforeMarking(ctx context.Context, relay, orders *testenv.Pro
 // start runs a program on one of the databases, which also names its log.
 func (d *demo) start(program, database string, args ...string) (*testenv.Process, error) {
 	url := d.postgres.URL(database)
-	cmd := exec.Command(filepath.Join(d.programs.Dir(), program), args...)
-	cmd.Env = slices.Concat(d.env, []string{"DATABASE_URL=" + url, "RELAY_DATABASE_URL=" + url})
-	return d.programs.Spawn(program+"-"+database, cmd)
+	if !filepath.IsAbs(program) {
+		program = filepath.Join(d.programs.Dir(), program)
+	}
+	cmd := exec.Command(program, args...)
+	cmd.Env = slices.Concat(d.env, []string{"DATABASE_URL=" + url, "RELAY_DATABASE_URL=" + url, "RELAY_CONSUMER=" + database})
+	return d.programs.Spawn(filepath.Base(program)+"-"+database, cmd)
 }
 
 func stop(ctx context.Context, p *testenv.Process) error {

@@ -22,17 +22,21 @@ import (
 
 func main() {
 	sink := flag.String("sink", "rabbitmq", "the broker: rabbitmq or kafka")
+	language := flag.String("billing", "go", "the careful billing service: go, or python behind relay receive")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	if err := run(ctx, strings.ToLower(strings.TrimSpace(*sink))); err != nil {
+	if err := run(ctx, strings.ToLower(strings.TrimSpace(*sink)), *language); err != nil {
 		err = cmp.Or(context.Cause(ctx), err) // an interrupt is the real reason
 		fmt.Fprintln(os.Stderr, "demo:", err)
 		os.Exit(1)
 	}
 }
 
-func run(ctx context.Context, sink string) error {
+func run(ctx context.Context, sink, language string) error {
+	if language != "go" && language != "python" {
+		return fmt.Errorf("unknown billing %q: expected go or python", language)
+	}
 	startBroker, known := brokers[sink]
 	if !known {
 		return fmt.Errorf("unknown sink %q: expected rabbitmq or kafka", sink)
@@ -45,7 +49,7 @@ func run(ctx context.Context, sink string) error {
 	}
 
 	fmt.Printf("Building the programs, and starting postgres and %s on loopback\n", sink)
-	var d demo
+	d := demo{inPython: language == "python"}
 	defer d.close()
 	group, starting := errgroup.WithContext(ctx)
 	group.Go(func() (err error) {

@@ -37,7 +37,7 @@ type language struct {
 }
 
 func languages(t *testing.T) []language {
-	examples, err := filepath.Abs("../../examples")
+	examples, err := filepath.Abs(".released")
 	require.NoError(t, err)
 	return []language{
 		{name: "python", command: []string{examples + "/python/.venv/bin/python", examples + "/python/bank.py"}},
@@ -69,7 +69,7 @@ func newRig(t *testing.T, consumer language) *rig {
 	require.NoError(t, err)
 	t.Cleanup(workspace.Close)
 	r := &rig{T: t, db: connect(t, databaseURL), workspace: workspace, language: consumer}
-	tables, err := os.ReadFile("../../examples/bank.sql")
+	tables, err := os.ReadFile(".released/bank.sql")
 	require.NoError(t, err)
 	r.exec(string(tables))
 
@@ -156,7 +156,7 @@ func (r *rig) spawn(name string, command, env []string) *testenv.Process {
 	cmd := exec.Command(command[0], command[1:]...)
 	cmd.Env = append(os.Environ(), env...)
 	process, err := r.workspace.Spawn(name, cmd)
-	require.NoError(r, err, "`make -C examples build` builds the programs")
+	require.NoError(r, err, "`make -C examples released` builds the programs")
 	r.Cleanup(func() {
 		if r.Failed() {
 			r.Logf("%s printed:\n%s", name, process.Log())

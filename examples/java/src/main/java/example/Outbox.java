@@ -27,6 +27,9 @@ public final class Outbox {
 
     /** Returns the message's id. It is sent if, and only if, tx commits. */
     public static UUID enqueue(Connection tx, Outgoing m) throws SQLException {
+        if (tx.getAutoCommit()) {
+            throw new IllegalStateException("no transaction is open on this connection, so the message would commit alone");
+        }
         String headers = m.headers() == null ? null : new Gson().toJson(m.headers());
         return UUID.fromString(
             Sql.run(tx, ENQUEUE, m.topic(), m.payload(), m.key(), headers, m.dedupKey(), m.lockKey(), m.destination()));

@@ -1,0 +1,6 @@
+from django.apps import AppConfig
+
+
+class OutboxRelayConfig(AppConfig):
+    name = "outbox_relay.django"
+    label = "outbox_relay"

@@ -1,9 +1,0 @@
-import js from "@eslint/js";
-import { defineConfig } from "eslint/config";
-import typescript from "typescript-eslint";
-
-export default defineConfig({ ignores: ["dist"] }, js.configs.recommended, {
-  files: ["src/**/*.ts"],
-  extends: [typescript.configs.strictTypeChecked],
-  languageOptions: { parserOptions: { projectService: true } },
-});
