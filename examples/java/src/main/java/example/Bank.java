@@ -22,7 +22,8 @@ public final class Bank {
             Deposit deposit = new Deposit(args[1], Integer.parseInt(args[3]));
             System.out.println(Transactions.on(connect()).<UUID>run(tx -> send(tx, args[2], deposit)));
         } else if (args.length == 1 && args[0].matches("consume(-spring)?")) {
-            Transactions transactions = args[0].equals("consume") ? Transactions.on(connect()) : SpringTransactions.start(connect());
+            Transactions transactions =
+                args[0].equals("consume") ? Transactions.on(connect()) : SpringTransactions.start(connect());
             new Inbox(transactions, "ledger", Duration.ofSeconds(30), Bank::book).run();
         } else {
             System.err.println("usage: example.jar send ACCOUNT REFERENCE CENTS | consume | consume-spring");
