@@ -7,12 +7,14 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/config"
 	"github.com/outboxrelay/outbox-relay/internal/doctor"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
@@ -41,41 +43,56 @@ func doctorCommand() *cobra.Command {
 	return cmd
 }
 
-// examine goes on past a bad setting, to whatever does not depend on it.
+// examine checks each side whose variable is set. It goes on past a bad setting,
+// to whatever does not depend on it.
 func examine(ctx context.Context, topics []string) []sinks.Finding {
 	var database databaseSettings
 	var receiving receiveSettings
 	settings := newRunSettings()
-	databaseErr, settingsErr, receivingErr := config.Load(&database), config.Load(settings), config.Load(&receiving)
-	sharedErr := config.Load(&httpSettings{}, &dashboardSettings{}, &logSettings{})
+	problems, settingsErr, receivingErr := config.Load(&database), config.Load(settings), config.Load(&receiving)
 	address, _ := databaseAddress(&database.URL) // Load has reported this error
-	if !settings.Sink.IsSet() && (receiving.Source.IsSet() || doctor.HasOnlyInbox(ctx, address)) {
-		from, sourceErr := receiving.source(slog.New(slog.DiscardHandler))
-		if receiving.Source.IsSet() {
-			sharedErr = errors.Join(sharedErr, receivingErr, sourceErr)
-		}
-		if receivingErr != nil {
-			from.inspect = nil
-		}
-		return append(checkSettings(errors.Join(databaseErr, sharedErr)), doctor.ExamineInbox(ctx, doctor.InboxPatient{
-			Database: address, Consumer: receiving.Consumer.Value, MaxWaiting: receiving.MaxWaiting.Value, Source: from.inspect,
-		})...)
-	}
+	receives := receiving.Source.IsSet()
+	sends := settings.Sink.IsSet() || !receives && !doctor.HasOnlyInbox(ctx, address)
 
-	settingsErr = errors.Join(databaseErr, settingsErr, sharedErr)
-	sink, sinkErr := openSink(settings.Sink.Value, slog.New(slog.DiscardHandler))
+	var findings []sinks.Finding
+	if sends {
+		if !settings.Sink.IsSet() {
+			settingsErr = fmt.Errorf("%w; or, to check `relay receive`, set RELAY_SOURCE", settingsErr)
+		}
+		found, err := examineRelay(ctx, address, settings, settingsErr == nil, topics)
+		findings, problems = found, errors.Join(problems, settingsErr, err)
+	}
+	if receives || !sends {
+		patient := doctor.InboxPatient{Database: address, Consumer: receiving.Consumer.Value, MaxWaiting: receiving.MaxWaiting.Value}
+		from, err := receiving.source(slog.New(slog.DiscardHandler))
+		if err = errors.Join(receivingErr, err); err == nil {
+			patient.Source = from.inspect
+		} else if receives {
+			problems = errors.Join(problems, err)
+		}
+		for _, f := range doctor.ExamineInbox(ctx, patient) {
+			if !slices.Contains(findings, f) {
+				findings = append(findings, f)
+			}
+		}
+	}
+	return append(checkSettings(errors.Join(problems, config.Load(&httpSettings{}, &dashboardSettings{}, &logSettings{}))), findings...)
+}
+
+// examineRelay also returns the mistakes in the sink's variables.
+func examineRelay(ctx context.Context, database outboxdb.Address, settings *runSettings, valid bool, topics []string) ([]sinks.Finding, error) {
+	sink, err := openSink(settings.Sink.Value, slog.New(slog.DiscardHandler))
 	if sink != nil {
 		defer func() { _ = sink.Close() }()
-		if settingsErr == nil {
-			_, settingsErr = settings.formatted(sink)
+		if valid {
+			_, err = settings.formatted(sink)
 		}
 	}
 	patient := doctor.Patient{
-		Database: address, Destination: cmp.Or(settings.Destination.Value, "default"), PollOnly: !settings.Notify.Value, Sink: sink, Topics: topics,
+		Database: database, Destination: cmp.Or(settings.Destination.Value, "default"), PollOnly: !settings.Notify.Value, Sink: sink, Topics: topics,
 	}
-	// Load has reported this error.
-	patient.ListenURL, _, _ = settings.ListenURL.Postgres()
-	return append(checkSettings(errors.Join(settingsErr, sinkErr)), doctor.Examine(ctx, patient)...)
+	patient.ListenURL, _, _ = settings.ListenURL.Postgres() // Load has reported this error
+	return doctor.Examine(ctx, patient), err
 }
 
 func checkSettings(problems error) (findings []sinks.Finding) {

@@ -47,6 +47,7 @@ Applied inbox/0001_inbox.sql
 Applied inbox/0002_checks.sql
 Applied inbox/0003_ready.sql
 Applied inbox/0004_take.sql
+Applied inbox/0005_receive.sql
 The inbox schema is up to date.
 $ relay migrate --inbox
 The inbox schema is up to date.

@@ -2,9 +2,11 @@ package main
 
 import (
 	"context"
+	"crypto/rand"
 	"encoding/json"
 	"fmt"
 	"net"
+	"regexp"
 	"strings"
 	"syscall"
 	"testing"
@@ -194,11 +196,32 @@ func TestReceiveWakesWorkersExpiresClaimsAndParksWhatTheEncodingLacks(t *testing
 	assert.Equal(t, "billing", woken.Payload)
 }
 
+func TestReceiveWorksThroughAPoolerWithAConsumersGrants(t *testing.T) {
+	t.Parallel()
+	postgres := testenv.SharedPostgres(t)
+	r := onlyInbox(t, postgres.NewDatabase(t)).fromRabbitMQ()
+	role := "consumer" + strings.ToLower(rand.Text())
+	mustQuery(t, r.url, "CREATE ROLE "+role+" LOGIN")
+	asConsumer := "RELAY_DATABASE_URL=" + strings.Replace(r.url, "postgres@", role+"@", 1)
+	assert.Contains(t, r.start("doctor", asConsumer).exits(3).stdout.String(), "GRANT USAGE ON SCHEMA inbox TO "+role)
+	grants := regexp.MustCompile(`(?m)^GRANT .*`).FindAllString(repositoryFile(t, "docs/inbox.md"), -1)
+	mustQuery(t, r.url, strings.ReplaceAll(strings.Join(grants, ""), "TO consumer", "TO "+role))
+	r.start("doctor", asConsumer).exits(0)
+
+	for i, env := range []string{asConsumer, "RELAY_DATABASE_URL=" + testenv.NewPgBouncer(t, postgres).Through(r.url)} {
+		p := r.start("receive", env)
+		r.publish(fmt.Sprint(i), "k", "")
+		p.serves("/metrics", fmt.Sprint(`backlog_messages{consumer="billing",state="waiting"} `, i+1))
+		assert.NotContains(t, p.signal(syscall.SIGTERM).exits(0).stderr.String(), "WARN")
+	}
+}
+
 func TestReceiveNamesWhatIsMissing(t *testing.T) {
 	onEachSource(t, func(t *testing.T, r *receiving) {
 		missing := []string{"RELAY_RABBITMQ_QUEUE=misspelt", "RELAY_KAFKA_TOPICS=misspelt"}
 		r.start("receive", missing...).serves("/readyz", "misspelt")
 		assert.Contains(t, r.start("doctor", missing...).exits(3).stdout.String(), "misspelt")
+		assert.Contains(t, r.start("doctor", append(missing, "RELAY_SINK=stdout")...).exits(3).stdout.String(), "misspelt", "beside a sink")
 		assert.Regexp(t, "RELAY_(RABBITMQ_QUEUE|KAFKA_TOPICS) is not set", r.start("receive", "RELAY_RABBITMQ_QUEUE=", "RELAY_KAFKA_TOPICS= ,").exits(1).stderr.String())
 		assert.Contains(t, r.start("receive", "RELAY_DATABASE_URL="+testenv.SharedPostgres(t).NewDatabase(t)).exits(1).stderr.String(), "relay migrate --inbox")
 	})

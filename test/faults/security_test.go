@@ -94,13 +94,17 @@ func tlsLogins(t *testing.T, prefix string, certs *testenv.Certs, address string
 	}
 }
 
-func tryLogins(t *testing.T, newBroker func() broker.Broker, logins map[string]login) {
+// tryLogins gives each to a relay and to a receiver. On RabbitMQ that reads the queue "received".
+func tryLogins(t *testing.T, source string, newBroker func() broker.Broker, logins map[string]login) {
 	for name, l := range logins {
 		t.Run(name, func(t *testing.T) {
 			r := on(t, newBroker())
 			r.Commit(rig.Spread(20, "k", 10)...)
 			relay := r.Start(slices.Concat(fewAttempts, l.settings, []string{"RELAY_LOG_LEVEL=debug"})...)
+			receiver := r.StartReceiver(with(l.settings,
+				"RELAY_SOURCE="+source, "RELAY_RABBITMQ_QUEUE=received", "RELAY_KAFKA_TOPICS="+r.Topic, "RELAY_LOG_LEVEL=debug")...)
 			if l.refusal != "" {
+				receiver.AwaitUnready("broker: .*(certificate|password|SASL|tls|TLS|EOF|closed|not open|reset|broken pipe)")
 				relay.AwaitUnready(l.refusal)
 				_, reason := relay.Get("/readyz")
 				t.Log(reason)
@@ -113,8 +117,9 @@ func tryLogins(t *testing.T, newBroker func() broker.Broker, logins map[string]l
 			}
 			if l.refusal == "" || l.mend != nil {
 				r.Audit(0)
+				receiver.AwaitReady()
 			}
-			assert.NotContains(t, relay.Log(), password)
+			assert.NotContains(t, relay.Log()+receiver.Log(), password)
 		})
 	}
 }
@@ -131,9 +136,11 @@ func TestRabbitMQLoginsOverTLS(t *testing.T) {
 	require.NoError(t, node.EnablePlugin(t.Context(), "rabbitmq_auth_mechanism_ssl"))
 	for path, body := range map[string]string{"relay": `{"password":"` + password + `","tags":""}`, testenv.ClientName: `{"password_hash":"","tags":""}`} {
 		_, userErr := node.API(t.Context(), http.MethodPut, "users/"+path, body)
-		_, grantErr := node.API(t.Context(), http.MethodPut, "permissions/%2F/"+path, `{"configure":"^$","write":"^outbox$","read":"^$"}`)
+		_, grantErr := node.API(t.Context(), http.MethodPut, "permissions/%2F/"+path, `{"configure":"^$","write":"^outbox$","read":"^received$"}`)
 		require.NoError(t, errors.Join(userErr, grantErr))
 	}
+	_, err := node.API(t.Context(), http.MethodPut, "queues/%2F/received", `{"durable":true}`)
+	require.NoError(t, err)
 	withPassword := func(secret string) string { return "amqps://relay:" + secret + "@" + addr + "/" }
 	file := newRotating(t, withPassword(password+"-old"))
 
@@ -145,7 +152,7 @@ func TestRabbitMQLoginsOverTLS(t *testing.T) {
 		refusal:  "username or password",
 		mend:     func(t *testing.T) { file.set(t, withPassword(password)+"\n") },
 	}
-	tryLogins(t, func() broker.Broker { return broker.NewRabbitMQ(node.URL()) }, logins)
+	tryLogins(t, "rabbitmq", func() broker.Broker { return broker.NewRabbitMQ(node.URL()) }, logins)
 }
 
 func TestKafkaLoginsOverTLS(t *testing.T) {
@@ -185,5 +192,5 @@ func TestKafkaLoginsOverTLS(t *testing.T) {
 			mend:    func(t *testing.T) { file.set(t, password+"\r\n") },
 		}
 	}
-	tryLogins(t, func() broker.Broker { return broker.NewKafka(node, nil) }, logins)
+	tryLogins(t, "kafka", func() broker.Broker { return broker.NewKafka(node, nil) }, logins)
 }

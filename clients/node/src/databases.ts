@@ -1,6 +1,6 @@
 // How a worker gets its transactions and its notifications from each library.
 import type { EventEmitter } from "node:events";
-import { isDrizzle, isKnex, isPgPool, isPrisma, type PgClient } from "./drivers.js";
+import { isDrizzle, isKnex, isPg, isPgPool, isPrisma, type PgClient } from "./drivers.js";
 
 /** A pg Pool, a Knex instance, a Drizzle database or a PrismaClient. */
 export type Database = { connect: unknown } | { transaction: unknown } | { $transaction: unknown };
@@ -34,6 +34,8 @@ export function transactOn(db: object, leaseMs: number): Transact {
   if (isPgPool(db)) return (work) => inPgTransaction(db as Pool, work);
   // Prisma's own limit of five seconds would end a handler long before its lease.
   if (isPrisma(db)) return (work) => (db as unknown as Transactional).$transaction(work, { timeout: leaseMs, maxWait: leaseMs });
+  // Its transactions would share the one connection, and commit each other's work.
+  if (isDrizzle(db) && isPg(db.$client) && !isPgPool(db.$client)) throw new TypeError("expected a Drizzle database on a pool, and not on a client");
   if ((isKnex(db) && !db.isTransaction) || (isDrizzle(db) && !("rollback" in db))) {
     return (work) => (db as unknown as Transactional).transaction(work);
   }

@@ -4,7 +4,7 @@ import { inspect } from "node:util";
 import { connectorOf, surviveOutages, transactOn, type Database, type Transact, type TransactionOf } from "./databases.js";
 import { query, type Row } from "./drivers.js";
 import { handling } from "./enqueue.js";
-import { PermanentError, TransactionError } from "./errors.js";
+import { PermanentError } from "./errors.js";
 import { readMessage, takeSql, type Message } from "./message.js";
 
 /** Does its work through tx, and fails by throwing. It must not commit or roll back. */
@@ -28,7 +28,8 @@ export interface WorkerOptions {
 // The timeout frees the message from a worker that hangs or is frozen inside its transaction.
 const finishSql = `
   SELECT inbox.finish(?::text)::text AS won, pg_current_xact_id()::text AS id,
-         set_config('idle_in_transaction_session_timeout', ?::text, true) AS timeout`;
+         set_config('idle_in_transaction_session_timeout', ?::text, true) AS timeout, inbox.forbid_commit()::text AS guard`;
+const crashedSql = "SELECT reason FROM inbox.parked WHERE id = inbox.receipt_id(?::text) AND reason = 'crashed'";
 const failSql = "SELECT inbox.fail(?::text, ?::text, ?::text::boolean)::text AS recorded";
 const outagePauseMs = 1000;
 const listenerPauseMs = 5000;
@@ -45,6 +46,8 @@ export class Worker<D extends Database> {
   readonly #transact: Transact;
   readonly #stopping = new AbortController();
   #woken = new AbortController();
+  readonly #running = new Set<Promise<void>>();
+  #turn = Promise.resolve();
 
   constructor(db: D, consumer: string, handler: Handler<TransactionOf<D>>, options: WorkerOptions = {}) {
     const { concurrency = 1, leaseMs = 30_000, pollMs = 1000, listen = true, signals = true, logger = console } = options;
@@ -111,9 +114,30 @@ export class Worker<D extends Database> {
     }
   }
 
+  // The loops take in turns. A message whose last attempt died keeps its turn and runs
+  // alone, or one that kills the process would use up its neighbours' attempts too.
   async #step(): Promise<boolean> {
-    const row = (await this.#alone(takeSql, [this.#consumer, `${String(this.#options.leaseMs)} ms`])).at(0);
-    if (!row) return false;
+    const previous = this.#turn;
+    let passOn!: () => void;
+    this.#turn = new Promise((resolve) => (passOn = resolve));
+    try {
+      await previous;
+      if (this.#stopped()) return false;
+      const row = (await this.#alone(takeSql, [this.#consumer, `${String(this.#options.leaseMs)} ms`])).at(0);
+      if (!row) return false;
+      const suspect = row.attempts !== "1" && (await query(this.#db, crashedSql, [row.receipt])).length > 0;
+      if (suspect) await Promise.allSettled(this.#running);
+      const running = this.#handle(row).finally(() => this.#running.delete(running));
+      this.#running.add(running);
+      if (!suspect) passOn();
+      await running;
+      return true;
+    } finally {
+      passOn();
+    }
+  }
+
+  async #handle(row: Row): Promise<void> {
     const message = readMessage(row);
     const name = JSON.stringify(message.id);
     try {
@@ -121,13 +145,12 @@ export class Worker<D extends Database> {
     } catch (error) {
       if (error instanceof LeaseLost) {
         this.#warn(`the lease on message ${name} ran out before its handler started`);
-        return true;
+        return;
       }
       this.#warn(`message ${name} failed on attempt ${String(message.attempts)}: ${inspect(error)}`);
       const [{ recorded }] = await this.#alone(failSql, [row.receipt, storable(error), String(error instanceof PermanentError)]);
       if (recorded !== "true") this.#warn(`this worker will not try message ${name} again: it has committed, or its lease has passed on`);
     }
-    return true;
   }
 
   async #attempt(tx: object, receipt: string | null, message: Message): Promise<void> {
@@ -139,8 +162,9 @@ export class Worker<D extends Database> {
     } finally {
       current.transactionId = null;
     }
-    const [now] = await query(tx, "SELECT pg_current_xact_id_if_assigned()::text AS id");
-    if (now.id !== id) throw new TransactionError("the handler ended its transaction; it must not commit or roll back");
+    // What the handler wrote after the end may have committed, so no retry follows.
+    const [{ same }] = await query(tx, "SELECT inbox.allow_commit()::text AS same");
+    if (same !== "true") throw new PermanentError("the handler ended its transaction; it must not commit or roll back");
   }
 
   #alone(sql: string, values: (string | null)[]): Promise<Row[]> {

@@ -3,6 +3,7 @@ import { randomUUID } from "node:crypto";
 import { createRequire } from "node:module";
 import { describe, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
+import { drizzle } from "drizzle-orm/node-postgres";
 import { enqueue, TransactionError, Worker } from "outbox-relay";
 import { clear, deliver, enqueued } from "outbox-relay/testing";
 import pg from "pg";
@@ -89,14 +90,16 @@ for (const name of Object.keys(frameworks)) {
     test("a handler fails if it leaves its transaction", async (t) => {
       const { db, raw, transaction, column, drain } = await setUp(t, name);
       const ways = {
-        "must not commit or roll back": (tx) => raw(tx, "ROLLBACK"),
+        "ended its transaction": (tx) => raw(tx, "ROLLBACK"),
+        "its work is undone": (tx) => raw(tx, "COMMIT"),
         "is aborted": (tx) => raw(tx, "SELECT 1 / 0").catch(() => undefined),
         "another connection's": () => transaction((other) => enqueue(other, "done", "x")),
       };
       for (const id of Object.keys(ways)) await deliver(db, "billing", "x", { id });
       await drain((tx, message) => ways[message.id](tx));
       assert.deepEqual(await column("SELECT message_id FROM inbox.parked WHERE strpos(error, message_id) > 0 ORDER BY id"), Object.keys(ways));
-      assert.deepEqual(await enqueued(db), []);
+      assert.deepEqual(await column("SELECT message_id FROM inbox.parked WHERE run_after IS NULL"), ["ended its transaction"]);
+      assert.deepEqual([await enqueued(db), await column("TABLE inbox.claims")], [[], []]);
     });
 
     test("a worker is woken, and outlasts the loss of a handler's connection", async (t) => {
@@ -151,6 +154,30 @@ test("what would be lost on the way is refused", async (t) => {
     await enqueue(tx, "t", "");
   });
   assert.deepEqual((await enqueued(db)).map((m) => [m.key, String(m.body)]), [["42", "a\0b"], [null, ""]]);
+});
+
+test("Drizzle on one connection is refused", async (t) => {
+  const { own } = await setUp(t, "pg");
+  assert.throws(() => new Worker(drizzle(own), "billing", () => undefined), /on a pool/);
+});
+
+test("messages run together, but not those whose last attempt died", async (t) => {
+  const { db, column } = await setUp(t, "pg");
+  for (const id of ["first", "died 1", "died 2", "died 3"]) await deliver(db, "billing", "x", { id });
+  await column("SELECT inbox.take('billing', 4, '1 ms')");
+  for (const id of ["new 1", "new 2"]) await deliver(db, "billing", "x", { id });
+  const log = [];
+  const handler = async (_, { id }) => {
+    log.push(`+${id}`);
+    // The two new ones end only once they have met.
+    await (id.startsWith("new") ? eventually(() => log.includes("+new 2")) : sleep(50));
+    log.push(`-${id}`);
+    if (log.length === 12) worker.stop();
+  };
+  const worker = new Worker(db, "billing", handler, { ...quiet, concurrency: 4 });
+  await sleep(5); // for the leases to run out
+  await worker.run();
+  assert.equal(log.map((entry) => entry[0]).join(""), "+-+-+-+-++--");
 });
 
 test("CommonJS can require it", () => {

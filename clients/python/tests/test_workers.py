@@ -3,8 +3,11 @@ import inspect
 import threading
 import time
 
+import psycopg
 import pytest
 from frameworks import ASYNC, SYNC, source, writer
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
 
 import outbox_relay
 from outbox_relay import testing
@@ -87,7 +90,52 @@ def test_the_message_is_whole(name, url, db):
 def test_a_handler_that_rolls_back_has_failed(name, url, db):
     testing.deliver(db, "billing", "x", key="a")
     complete(worker(name, url, writer(name), sql(name, "ROLLBACK")).drain())
+    assert "must not commit or roll back" in column(db, "SELECT error FROM inbox.parked WHERE run_after IS NULL")[0]
+
+
+def test_a_handlers_commit_is_refused(name, url, db):
+    testing.deliver(db, "billing", "x", key="a")
+    complete(worker(name, url, writer(name), sql(name, "COMMIT")).drain())
     assert "must not commit or roll back" in column(db, "SELECT error FROM inbox.parked")[0]
+    assert column(db, "SELECT count(*) FROM effects UNION ALL SELECT count(*) FROM inbox.claims") == [0, 0]
+
+
+def test_a_connection_that_comes_with_a_statement_still_commits(url, db):
+    def connect():
+        connection = psycopg.connect(url)
+        connection.execute("SET statement_timeout = '10s'")
+        return connection
+
+    async def connect_async():
+        connection = await psycopg.AsyncConnection.connect(url)
+        await connection.execute("SET statement_timeout = '10s'")
+        return connection
+
+    for kind, function in [(outbox_relay.Worker, connect), (outbox_relay.AsyncWorker, connect_async)]:
+        testing.deliver(db, "billing", "x", key="a")
+        complete(kind(function, "billing", writer("psycopg")).drain())
+    assert column(db, "SELECT count(*) FROM effects") == [2]
+
+
+def test_a_write_through_another_session_is_refused_unless_marked(url, db):
+    engine, async_engine, write = source("sqlalchemy", url), source("sqlalchemy-async", url), writer("sqlalchemy")
+
+    def handle(_, message):
+        with Session(engine.execution_options(outbox_relay_writes=message.id == "marked")) as other:
+            write(other, message)
+            other.commit()
+
+    async def handle_async(_, message):
+        async with AsyncSession(async_engine) as other:
+            await write(other, message)
+            await other.commit()
+
+    for consumer, message_id in [("billing", "plain"), ("billing", "marked"), ("audit", "async")]:
+        testing.deliver(db, consumer, "x", id=message_id, key=message_id)
+    outbox_relay.Worker(engine, "billing", handle).drain()
+    complete(outbox_relay.AsyncWorker(async_engine, "audit", handle_async).drain())
+    assert column(db, "SELECT message_id FROM effects") == ["marked"]
+    assert column(db, "SELECT count(*) FROM inbox.parked WHERE error LIKE '%another session%'") == [2]
 
 
 def test_a_handler_that_swallows_a_database_error_has_failed(url, db):

@@ -34,19 +34,28 @@ func (r *Rig) Start(settings ...string) *Relay {
 	return r.Prepare(settings...)()
 }
 
+// StartReceiver runs `relay receive` on the rig's database, for a consumer named after the topic.
+// It is not among the rig's Relays.
+func (r *Rig) StartReceiver(settings ...string) *Relay {
+	r.T.Helper()
+	p := r.prepare("receive", r.DatabaseURL, slices.Concat([]string{"RELAY_CONSUMER=" + r.Topic}, settings))()
+	r.Relays = r.Relays[:len(r.Relays)-1]
+	return p
+}
+
 // StartVia is Start with a proxy or pooler on the way to Postgres.
 func (r *Rig) StartVia(addr string, settings ...string) *Relay {
 	r.T.Helper()
-	return r.prepare(testenv.Via(r.DatabaseURL, addr), settings)()
+	return r.prepare("run", testenv.Via(r.DatabaseURL, addr), settings)()
 }
 
 // Prepare does the part of start that needs Postgres, and returns the rest.
 func (r *Rig) Prepare(settings ...string) func() *Relay {
 	r.T.Helper()
-	return r.prepare(r.DatabaseURL, settings)
+	return r.prepare("run", r.DatabaseURL, settings)
 }
 
-func (r *Rig) prepare(databaseURL string, settings []string) func() *Relay {
+func (r *Rig) prepare(command, databaseURL string, settings []string) func() *Relay {
 	r.T.Helper()
 	port, err := testenv.FreePort()
 	require.NoError(r.T, err)
@@ -55,10 +64,10 @@ func (r *Rig) prepare(databaseURL string, settings []string) func() *Relay {
 	database, err := url.Parse(databaseURL)
 	require.NoError(r.T, err)
 	database.User = url.User(p.Role)
-	cmd := exec.Command(r.binary, "run")
+	cmd := exec.Command(r.binary, command)
 	if r.MemoryCap > 0 {
 		// Threads' stacks count as data, so they are made small.
-		cmd = exec.Command("sh", "-c", fmt.Sprintf(`ulimit -s 512 && ulimit -d %d && exec "$0" run`, r.MemoryCap/KiB), r.binary)
+		cmd = exec.Command("sh", "-c", fmt.Sprintf(`ulimit -s 512 && ulimit -d %d && exec "$0" "$1"`, r.MemoryCap/KiB), r.binary, command)
 	}
 	cmd.Env = slices.Concat(r.Broker.Env(),
 		[]string{"RELAY_DATABASE_URL=" + database.String(), "RELAY_HTTP_ADDR=" + p.addr}, settings)

@@ -90,9 +90,9 @@ class AsyncWorker:
     async def _attempt(self, message: Message) -> None:
         async with self._db.transaction() as tx:
             finished = await query_async(tx, _inbox.FINISH, [message._receipt, str(self._lease)], in_transaction=True)
-            with _inbox.claimed(finished) as transaction_id:
+            with _inbox.claimed(finished):
                 await self._handler(tx, message)
-                _inbox.require_same_transaction(transaction_id, await query_async(tx, _inbox.TRANSACTION_ID))
+                _inbox.require_same_transaction(await query_async(tx, _inbox.ALLOW_COMMIT))
 
     async def _alone(self, sql: str, values: list[object]) -> Rows:
         async with self._db.transaction() as tx:

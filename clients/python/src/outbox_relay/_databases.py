@@ -1,6 +1,7 @@
 """How a worker gets its transactions and its notifications from each library."""
 
 import asyncio
+import re
 import select
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -8,6 +9,8 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, asyn
 from typing import Any, Protocol
 
 from ._drivers import is_a, query, query_async
+from ._enqueue import handling
+from ._errors import TransactionError
 from ._inbox import CHANNEL
 
 
@@ -66,9 +69,36 @@ def async_database_of(source: Any) -> AsyncDatabase:
 _JOIN = "rollback_only"
 
 
+# The execution option of a connection that may write while a handler runs.
+_MAY_WRITE = "outbox_relay_writes"
+WRITE = re.compile(r"\s*(INSERT|UPDATE|DELETE|MERGE)\b", re.IGNORECASE)
+
+
+def _guard(engine: Any) -> None:
+    from sqlalchemy import event
+
+    if not event.contains(engine, "before_cursor_execute", _refuse_outside_writes):
+        event.listen(engine, "before_cursor_execute", _refuse_outside_writes)
+
+
+def _refuse_outside_writes(connection: Any, _: object, statement: str, *__: object) -> None:
+    current = handling.get()
+    if (
+        current
+        and current.transaction_id
+        and WRITE.match(statement)
+        and not connection.get_execution_options().get(_MAY_WRITE)
+    ):
+        raise TransactionError(
+            "the handler writes through another session, outside its transaction, so a retry would write again; "
+            f"use the one that it was given or, if that is meant, engine.execution_options({_MAY_WRITE}=True)"
+        )
+
+
 class _Sessions(Database):
     def __init__(self, sessions: Any) -> None:
-        self.sessions, self.engine = sessions, sessions.kw["bind"]
+        _guard(sessions.kw["bind"])
+        self.sessions, self.engine = sessions, sessions.kw["bind"].execution_options(**{_MAY_WRITE: True})
 
     @contextmanager
     def transaction(self) -> Iterator[Any]:
@@ -89,7 +119,8 @@ class _Sessions(Database):
 
 class _AsyncSessions:
     def __init__(self, sessions: Any) -> None:
-        self.sessions, self.engine = sessions, sessions.kw["bind"]
+        _guard(sessions.kw["bind"].sync_engine)
+        self.sessions, self.engine = sessions, sessions.kw["bind"].execution_options(**{_MAY_WRITE: True})
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[Any]:
@@ -117,14 +148,18 @@ class _Connection(Database):
     @contextmanager
     def transaction(self) -> Iterator[Any]:
         if self.connection is None or self.connection.closed:
-            self.connection = self.connect()
+            connection = self.connect()
+            if not is_a(connection, "psycopg", "Connection") and not is_a(
+                connection, "psycopg2.extensions", "connection"
+            ):
+                raise TypeError(f"expected a connection of psycopg or psycopg2, but got a {type(connection).__name__}")
+            self.connection = connection
+        # Inside a transaction that a SET or the like has opened, the next would be a mere savepoint.
+        self.connection.commit()
         if is_a(self.connection, "psycopg", "Connection"):
             with self.connection.transaction():
                 yield self.connection
             return
-        if not is_a(self.connection, "psycopg2.extensions", "connection"):
-            found, self.connection = type(self.connection).__name__, None
-            raise TypeError(f"expected a connection of psycopg or psycopg2, but got a {found}")
         with self.connection:
             yield self.connection
 
@@ -145,6 +180,8 @@ class _AsyncConnection:
     async def transaction(self) -> AsyncIterator[Any]:
         if self.connection is None or _is_closed(self.connection):
             self.connection = await self.connect()
+        if is_a(self.connection, "psycopg", "AsyncConnection"):
+            await self.connection.commit()  # as in _Connection
         async with self.connection.transaction():
             yield self.connection
 

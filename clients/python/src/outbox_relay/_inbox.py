@@ -13,7 +13,7 @@ from typing import Any
 
 from ._drivers import Rows
 from ._enqueue import Handling, handling
-from ._errors import PermanentError, TransactionError
+from ._errors import PermanentError
 
 log = logging.getLogger("outbox_relay")
 
@@ -23,8 +23,9 @@ TAKE = """
 # The timeout frees the message from a worker that hangs or is frozen inside its transaction.
 FINISH = """
     SELECT inbox.finish(CAST(%s AS text)), CAST(pg_current_xact_id() AS text),
-           set_config('idle_in_transaction_session_timeout', CAST(%s AS text), true)"""
-TRANSACTION_ID = "SELECT CAST(pg_current_xact_id_if_assigned() AS text)"
+           set_config('idle_in_transaction_session_timeout', CAST(%s AS text), true),
+           CAST(inbox.forbid_commit() AS text)"""
+ALLOW_COMMIT = "SELECT inbox.allow_commit()"
 FAIL = "SELECT inbox.fail(CAST(%s AS text), CAST(%s AS text), CAST(%s AS boolean))"
 # Under a stricter default, takes that run at once would fail each other.
 READ_COMMITTED = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
@@ -90,23 +91,24 @@ def _header(value: object) -> str | bytes:
 
 
 @contextmanager
-def claimed(finished: Rows) -> Iterator[str]:
-    """Goes around the handler. It takes the result of FINISH, and gives the transaction's id."""
-    won, transaction_id, _ = finished[0]
+def claimed(finished: Rows) -> Iterator[None]:
+    """Goes around the handler. It takes the result of FINISH."""
+    won, transaction_id, *_ = finished[0]
     if not won:
         raise LeaseLost
     current = Handling(transaction_id)
     token = handling.set(current)
     try:
-        yield transaction_id
+        yield
     finally:
         current.transaction_id = None
         handling.reset(token)
 
 
-def require_same_transaction(transaction_id: str, now: Rows) -> None:
-    if now[0][0] != transaction_id:
-        raise TransactionError("the handler ended its transaction; it must not commit or roll back")
+def require_same_transaction(allowed: Rows) -> None:
+    """Takes the result of ALLOW_COMMIT. What the handler wrote afterwards may have committed, so no retry follows."""
+    if not allowed[0][0]:
+        raise PermanentError("the handler ended its transaction; it must not commit or roll back")
 
 
 def note_failure(message: Message, error: Exception) -> list[object]:

@@ -105,11 +105,11 @@ class Worker:
     def _attempt(self, message: Message) -> None:
         with self._db.transaction() as tx:
             finished = query(tx, _inbox.FINISH, [message._receipt, str(self._lease)], in_transaction=True)
-            with _inbox.claimed(finished) as transaction_id:
+            with _inbox.claimed(finished):
                 result = self._handler(tx, message)
                 if inspect.isawaitable(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
                     raise TransactionError("the handler returned work that it has not done, such as a coroutine")
-                _inbox.require_same_transaction(transaction_id, query(tx, _inbox.TRANSACTION_ID))
+                _inbox.require_same_transaction(query(tx, _inbox.ALLOW_COMMIT))
 
     def _alone(self, sql: str, values: list[object]) -> Rows:
         with self._db.transaction() as tx:

@@ -1,7 +1,6 @@
 """Add "outbox_relay.django" to INSTALLED_APPS, for the migrations and the command consume."""
 
 import inspect
-import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Unpack
@@ -11,11 +10,9 @@ from django.db import DEFAULT_DB_ALIAS, connections, reset_queries, transaction
 
 import outbox_relay
 from outbox_relay import EnqueueOptions, Message, TransactionError
-from outbox_relay._databases import Database
+from outbox_relay._databases import WRITE, Database
 
 __all__ = ["Worker", "enqueue"]
-
-_WRITE = re.compile(r"\s*(INSERT|UPDATE|DELETE|MERGE)\b", re.IGNORECASE)
 
 
 def enqueue(topic: str, payload: object, *, using: str = DEFAULT_DB_ALIAS, **options: Unpack[EnqueueOptions]) -> UUID:
@@ -58,7 +55,7 @@ class Worker(outbox_relay.Worker):
 
 
 def _refuse_writes(execute: Callable[..., object], sql: object, params: object, many: bool, context: Any) -> object:
-    if isinstance(sql, str) and _WRITE.match(sql):
+    if isinstance(sql, str) and WRITE.match(sql):
         raise TransactionError(
             f"the handler writes to the database {context['connection'].alias!r}, outside its transaction, "
             "so a retry would write again; if that is meant, name it in outside"

@@ -94,15 +94,15 @@ public final class Inbox {
         if (tx.getAutoCommit()) {
             throw new IllegalStateException("no transaction is open; Spring opens one only on a call through its proxy");
         }
-        String transaction = Sql.run(tx, """
-            SELECT pg_current_xact_id(), set_config('idle_in_transaction_session_timeout', ?::text, true)
+        String won = Sql.run(tx, """
+            SELECT set_config('idle_in_transaction_session_timeout', ?::text, true), inbox.forbid_commit()
             WHERE inbox.finish(?::text)""", lease, taken.receipt());
-        if (transaction == null) {
+        if (won == null) {
             throw new IllegalStateException("the lease ran out before the handler started");
         }
         handler.handle(tx, taken.message());
-        if (!transaction.equals(Sql.run(tx, "SELECT pg_current_xact_id_if_assigned()"))) {
-            throw new IllegalStateException("the handler ended its transaction; it must not commit or roll back");
+        if (Sql.run(tx, "SELECT 1 WHERE inbox.allow_commit()") == null) {
+            throw new PermanentException("the handler ended its transaction; it must not commit or roll back");
         }
         return null;
     }
