@@ -99,7 +99,8 @@ func Consume(ctx context.Context, config Config, p inbox.Processor) error {
 // url keeps to the last good URLs while fresh ones cannot be had.
 func (c *Config) url(turn int) string {
 	if c.RefreshURLs != nil {
-		fresh, err := *c, error(nil)
+		fresh := *c
+		var err error
 		if fresh.URLs, err = c.RefreshURLs(); err == nil {
 			err = fresh.validate()
 		}
