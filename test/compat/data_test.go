@@ -94,6 +94,8 @@ func TestWhatTheReleaseWrote(t *testing.T) {
 		s.exec(`UPDATE outbox.messages SET attempts = 9 WHERE status = 'dead'; DELETE FROM inbox.claims;
 			SELECT setval('outbox.messages_seq_seq', 1)`)
 		assert.Regexp(t, `(?s)inbox.claims .*messages_seq_seq = .*outbox.messages \S+ attempts = `, written.without(s.contents()).String())
+		// A relay sends nothing while the sequence is behind.
+		s.exec(`SELECT setval('outbox.messages_seq_seq', max(seq)) FROM outbox.messages`)
 		assert.Contains(t, failureOf(t, func(t testing.TB) { s.t = t; s.finishWork(consumed) }), "after a copy")
 	})
 	t.Run("is whole after relay migrate", func(t *testing.T) {

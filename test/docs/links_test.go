@@ -24,7 +24,7 @@ var released = []string{
 }
 
 // Folders that tools fill.
-var generated = []string{".git", ".venv", "bin", "dist", "node_modules", "target"}
+var generated = []string{".git", ".m2", ".mypy_cache", ".released", ".venv", "bin", "dist", "generated", "node_modules", "target"}
 
 var (
 	codeBlock    = regexp.MustCompile("(?ms)^ *```.*?^ *```")

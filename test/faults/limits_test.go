@@ -31,23 +31,27 @@ func TestSettingsPastTheirLimitsAreRefusedUnderAMemoryCap(t *testing.T) {
 	r := rig.New(t, rig.Kafka)
 	r.MemoryCap = memoryCap
 	r.Commit(rig.Row{})
+	start := r.Start
 	// The reason must be about the first setting.
 	refuses := func(reason string, settings ...string) {
 		name, _, _ := strings.Cut(settings[0], "=")
 		ctx, cancel := context.WithTimeout(t.Context(), rig.Patience)
 		defer cancel()
-		relay := r.Start(settings...)
+		relay := start(settings...)
 		require.ErrorContains(t, relay.Wait(ctx), "exit status 1", settings[0])
 		assert.Regexp(t, name+".*"+regexp.QuoteMeta(reason), relay.Log())
 	}
 
 	// The docs are where the limits are stated, each with a table of the sink that it needs.
-	stated := regexp.MustCompile("(?m)^### With (RELAY_SINK=\\w+)|^### |^\\| `(RELAY_\\w+)` \\|[^|]*\\| a [a-z ]+ (from \\w+ to|of up to) (\\d+)(\\w*)")
+	stated := regexp.MustCompile("(?m)^### With (RELAY_SINK=\\w+)|^### .*|^\\| `(RELAY_\\w+)` \\|[^|]*\\| a [a-z ]+ (from \\w+ to|of up to) (\\d+)(\\w*)")
 	sink, tried := "RELAY_SINK=kafka", 0
 	for _, m := range stated.FindAllStringSubmatch(contents(t, "../../docs/reference.md"), -1) {
 		name, form, most, unit := m[2], m[3], m[4], m[5]
 		if name == "" {
-			sink = cmp.Or(m[1], "RELAY_SINK=kafka")
+			start, sink = r.Start, cmp.Or(m[1], "RELAY_SINK=kafka")
+			if strings.Contains(m[0], "relay receive") {
+				start, sink = r.StartReceiver, "RELAY_SOURCE=kafka"
+			}
 			continue
 		}
 		n, err := strconv.Atoi(most)
@@ -61,6 +65,7 @@ func TestSettingsPastTheirLimitsAreRefusedUnderAMemoryCap(t *testing.T) {
 	}
 	assert.GreaterOrEqual(t, tried, 13, "the table's form has changed")
 
+	start = r.Start
 	refuses("1MiB", "RELAY_DATABASE_URL_FILE="+huge, "RELAY_DATABASE_URL=")
 	refuses("1MiB", "RELAY_KAFKA_SASL_PASSWORD_FILE="+huge)
 	refuses("1MiB", "RELAY_KAFKA_TLS_CA_FILE="+huge)
