@@ -112,9 +112,9 @@ func (d *dispatcher) run(life lifetimes, connected func()) error {
 		d.monitor.report(partDatabase, err)
 		if err == nil {
 			d.monitor.report(partOutbox, nil)
-			connected()
 			d.notePause(poll.Paused)
 			err = d.checkSink()
+			connected() // last, since the jobs that it starts ask how the broker is
 		}
 		if err != nil {
 			d.backOff()
