@@ -25,6 +25,17 @@ const (
 // job does one step of background work, and returns the wait before its next.
 type job func(context.Context) (time.Duration, error)
 
+// effort times a job that rests in proportion to its work.
+type effort struct{ last time.Duration }
+
+// since returns the lesser of this step's time and the last one's, so that one
+// stall of the database does not put the job to sleep for minutes.
+func (e *effort) since(start time.Time) time.Duration {
+	before := e.last
+	e.last = time.Since(start)
+	return min(before, e.last)
+}
+
 // jobs is what the background jobs have in common.
 type jobs struct {
 	db           jobDatabase
@@ -98,6 +109,7 @@ func (j *jobs) scheduler(ctx context.Context) (time.Duration, error) {
 // long as it took.
 func (j *jobs) cleaner(age time.Duration) job {
 	var cursor outboxdb.PurgeCursor
+	var work effort
 	return func(ctx context.Context) (time.Duration, error) {
 		start := time.Now()
 		n, err := j.db.Purge(ctx, &cursor, age, jobRows)
@@ -109,7 +121,7 @@ func (j *jobs) cleaner(age time.Duration) job {
 			return time.Since(start), nil
 		}
 		cursor = outboxdb.PurgeCursor{}
-		return max(min(age/2, 30*time.Second), j.pollInterval, 20*time.Since(start)), nil
+		return max(min(age/2, 30*time.Second), j.pollInterval, 20*work.since(start)), nil
 	}
 }
 
@@ -128,6 +140,7 @@ func (j *jobs) reaper(ctx context.Context) (time.Duration, error) {
 // uses at most a fiftieth of the time.
 func (j *jobs) rescuer(policy rules.Policy, floors func() *[outboxdb.Lanes]outboxdb.Floor) job {
 	after := outboxdb.BeforeAllKeys
+	var work effort
 	return func(ctx context.Context) (time.Duration, error) {
 		interval := min(2*j.pollInterval, 5*time.Second)
 		start := time.Now()
@@ -141,7 +154,7 @@ func (j *jobs) rescuer(policy rules.Policy, floors func() *[outboxdb.Lanes]outbo
 		if err != nil {
 			return 0, err
 		}
-		rest := min(50*time.Since(start), 10*time.Minute)
+		rest := min(50*work.since(start), 10*time.Minute)
 		// During an outage, each round would free more of a key that is already moving.
 		if j.monitor.working(partBroker) {
 			for _, key := range keys {

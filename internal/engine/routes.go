@@ -68,6 +68,7 @@ func (r *routes) takeReturned() []sinks.Route {
 // time that routes have been missing, and uses a twenty-fifth of the time at most.
 func (j *jobs) prober(shortest time.Duration) job {
 	since := time.Now()
+	var work effort
 	return func(ctx context.Context) (time.Duration, error) {
 		start := time.Now()
 		if !j.monitor.working(partBroker) {
@@ -79,7 +80,7 @@ func (j *jobs) prober(shortest time.Duration) job {
 		} else {
 			since = start
 		}
-		return max(shortest, min(time.Since(since)/10, longestProbeRest), 25*time.Since(start)), err
+		return max(shortest, min(time.Since(since)/10, longestProbeRest), 25*work.since(start)), err
 	}
 }
 
