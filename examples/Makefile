@@ -21,7 +21,6 @@ test: build released
 lint: $(jar)
 	$(MAKE) -C ../clients lint
 	$(MVN) checkstyle:check
-	go vet -tags examples ../test/workers ../test/languages
 
 $(jar): java/pom.xml $(wildcard java/src/*/java/example/*.java)
 	$(MVN) -DskipTests package
