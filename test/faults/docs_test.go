@@ -3,6 +3,7 @@ package faults
 import (
 	"io/fs"
 	"os"
+	"os/exec"
 	"regexp"
 	"strings"
 	"testing"
@@ -22,20 +23,15 @@ func TestEveryTestThatTheDocsNameExists(t *testing.T) {
 	declaration, mention := regexp.MustCompile(`(?m)^func `+name+`\(`), regexp.MustCompile("(`?)\\b"+name+"(`†)?")
 
 	declared, slow := map[string]bool{}, map[string]bool{}
-	require.NoError(t, fs.WalkDir(root, ".", func(path string, entry fs.DirEntry, err error) error {
-		switch {
-		case err != nil:
-			return err
-		case entry.IsDir() && (entry.Name() == ".git" || entry.Name() == "node_modules"):
-			return fs.SkipDir
-		case strings.HasSuffix(path, "_test.go"):
-			source := read(path)
-			for _, match := range declaration.FindAllStringSubmatch(source, -1) {
-				declared[match[1]], slow[match[1]] = true, strings.HasPrefix(source, "//go:build faults")
-			}
+	// A walk would also meet the libraries that the other languages install.
+	files, err := exec.CommandContext(t.Context(), "git", "-C", "../..", "ls-files", "--cached", "--others", "--exclude-standard", "*_test.go").Output()
+	require.NoError(t, err)
+	for _, path := range strings.Fields(string(files)) {
+		source := read(path)
+		for _, match := range declaration.FindAllStringSubmatch(source, -1) {
+			declared[match[1]], slow[match[1]] = true, strings.HasPrefix(source, "//go:build faults")
 		}
-		return nil
-	}))
+	}
 
 	pages, err := fs.Glob(root, "docs/*.md")
 	require.NoError(t, err)
