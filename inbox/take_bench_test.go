@@ -19,10 +19,11 @@ import (
 
 const takeWorkers, takeRound = 4, 4000
 
-// taker is a database whose messages workers take one at a time.
+// taker is a database whose messages workers take, count at a time.
 type taker struct {
 	*testing.B
-	pool *pgxpool.Pool
+	pool  *pgxpool.Pool
+	count int
 }
 
 // store receives n messages in batches, as `relay receive` does. key is an expression of their number, n.
@@ -36,22 +37,25 @@ func (t taker) store(n int, key string) {
 	}
 }
 
-func (t taker) takeOne(ctx context.Context, handler Handler) error {
-	var receipt string
-	var key []byte
-	var m Message
-	if err := t.pool.QueryRow(ctx, `SELECT receipt, message_id, key, headers, body FROM inbox.take('bench')`).
-		Scan(&receipt, &m.ID, &key, &m.Headers, &m.Body); err != nil {
-		return err
+// work takes once, and returns how many messages it has finished.
+func (t taker) work(ctx context.Context, handler Handler) (int, error) {
+	rows, _ := t.pool.Query(ctx, `SELECT receipt, message_id, key, headers, body FROM inbox.take('bench', $1)`, t.count)
+	taken, err := pgx.CollectRows(rows, pgx.RowToStructByPos[struct {
+		Receipt, ID string
+		Key         []byte
+		Headers     map[string]string
+		Body        []byte
+	}])
+	for _, m := range taken {
+		err = errors.Join(err, pgx.BeginFunc(ctx, t.pool, func(tx pgx.Tx) error {
+			var won bool
+			if err := tx.QueryRow(ctx, `SELECT inbox.finish($1)`, m.Receipt).Scan(&won); err != nil || !won {
+				return errors.Join(errors.New("finish failed"), err)
+			}
+			return handler(ctx, tx, Message{ID: m.ID, Key: string(m.Key), Headers: m.Headers, Body: m.Body})
+		}))
 	}
-	m.Key = string(key)
-	return pgx.BeginFunc(ctx, t.pool, func(tx pgx.Tx) error {
-		var won bool
-		if err := tx.QueryRow(ctx, `SELECT inbox.finish($1)`, receipt).Scan(&won); err != nil || !won {
-			return errors.Join(errors.New("finish failed"), err)
-		}
-		return handler(ctx, tx, m)
-	})
+	return len(taken), err
 }
 
 // round stores some messages and works off as many. It returns the workers' rate, and that with the storing counted.
@@ -59,16 +63,20 @@ func (t taker) round(handler Handler) (working, whole float64) {
 	start := time.Now()
 	t.store(takeRound, fmt.Sprint("1 + n % ", accounts))
 	stored := time.Now()
-	var next atomic.Int64
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	var done atomic.Int64
 	var group errgroup.Group
 	for range takeWorkers {
-		group.Go(func() (err error) {
-			for err == nil && next.Add(1) <= takeRound {
-				for err = pgx.ErrNoRows; errors.Is(err, pgx.ErrNoRows) && time.Since(start) < time.Minute; {
-					err = t.takeOne(t.Context(), handler)
+		group.Go(func() error {
+			for done.Load() < takeRound {
+				n, err := t.work(ctx, handler)
+				if err != nil {
+					return err
 				}
+				done.Add(int64(n))
 			}
-			return err
+			return nil
 		})
 	}
 	require.NoError(t, group.Wait())
@@ -84,7 +92,8 @@ func BenchmarkTake(b *testing.B) {
 	handler := benchHandler(benchHandlers["transfer"])
 	in, err := New(benchPool(b, server), Config{Consumer: "bench"}, handler)
 	require.NoError(b, err)
-	plain, million, blocked, old := taker{b, benchPool(b, server)}, taker{b, benchPool(b, server)}, taker{b, benchPool(b, server)}, taker{b, benchPool(b, server)}
+	newTaker := func(count int) taker { return taker{b, benchPool(b, server), count} }
+	plain, byTen, million, blocked, old := newTaker(1), newTaker(10), newTaker(1), newTaker(1), newTaker(1)
 
 	million.store(1_000_000, fmt.Sprint("1 + n % ", accounts))
 	blocked.store(100_001, "0")
@@ -108,6 +117,8 @@ func BenchmarkTake(b *testing.B) {
 		note("msg/s", working)
 		note("of-go", working/inGo)
 		note("of-go-with-storing", whole/inGo)
+		inTens, _ := byTen.round(handler)
+		note("of-go-by-ten", inTens/inGo)
 		for unit, other := range map[string]taker{"kept-million": million, "kept-blocked": blocked, "kept-old-snapshot": old} {
 			kept, _ := other.round(handler)
 			note(unit, kept/working)

@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
@@ -66,6 +67,25 @@ func TestTakeGivesEachKeyInOrderAndEachMessageOnce(t *testing.T) {
 	assert.Equal(t, "false", s.text(`inbox.claim('billing', 'a2')`), "finish made the claim")
 	s.finish(s.text(`SELECT receipt FROM inbox.take('stock')`))
 	assert.Equal(t, "0", s.leftovers())
+}
+
+func TestTakeAndFinishKeepTheirPlans(t *testing.T) {
+	const messages = 200
+	s := newOutbox(t)
+	s.exec(`SELECT inbox.receive('billing', n::text, 'body', (n % 10)::text::bytea) FROM generate_series(1, $1::int) n`, messages)
+	plans := 0
+	config := s.conn.Config()
+	config.RuntimeParams["debug_print_plan"], config.RuntimeParams["client_min_messages"] = "on", "log"
+	config.OnNotice = func(*pgconn.PgConn, *pgconn.Notice) { plans++ }
+	conn, err := pgx.ConnectConfig(t.Context(), config)
+	require.NoError(t, err)
+	defer conn.Close(t.Context())
+	worker := session{t: t, conn: conn}
+	for range messages {
+		worker.finish(worker.text(`SELECT receipt FROM inbox.take('billing')`))
+	}
+	assert.Positive(t, plans)
+	assert.Less(t, plans, messages, "some query is planned for every message")
 }
 
 func TestTakeReturnsTheWholeMessage(t *testing.T) {

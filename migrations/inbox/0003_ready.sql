@@ -33,9 +33,10 @@ CREATE INDEX ready_in_turn ON inbox.ready (consumer, writer, id);
 CREATE INDEX ready_by_time ON inbox.ready (consumer, due) WHERE due IS NOT NULL;
 CREATE INDEX ready_gaps ON inbox.ready (key_digest) WHERE is_gap;
 
--- The key's first message with at least this id.
+-- The key's first message with at least this id. Both inbox.take and the triggers
+-- call it, and Postgres plans a query anew whenever its search_path differs.
 CREATE FUNCTION inbox.first_from(consumer text, key_digest bytea, id bigint) RETURNS bigint
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 #variable_conflict use_variable
 BEGIN
     RETURN (SELECT p.id FROM inbox.parked p
