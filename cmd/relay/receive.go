@@ -25,8 +25,9 @@ func receiveCommand() *cobra.Command {
 		Use:   "receive",
 		Short: "Read a queue or topics into the inbox until stopped",
 		Long: "Read a RabbitMQ queue or Kafka topics into the inbox, for workers that call inbox.take.\n" +
-			"It acknowledges only what is committed there. The broker's address, TLS and login are set as for its sink.\n" +
-			config.Help(sections()...),
+			"It acknowledges only what is committed there. The broker's address, TLS and login are set as for its sink:\n" +
+			"see `relay run --help`, which also has the variables of HTTP, the dashboard and the log.\n" +
+			config.Help(config.Section{Title: "Database", Group: &databaseSettings{}}, config.Section{Title: "Source", Group: &receiveSettings{}}),
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return receive(cmd.Context()) },
 	}

@@ -254,3 +254,9 @@ func TestTheCommandsWorkWithOnlyAnInbox(t *testing.T) {
 	start(t, "migrate", r.env...).exits(0)
 	assert.Contains(t, r.start("status").exits(3).stdout.String(), "1 message parked", "beside an outbox")
 }
+
+func TestReceivesHelpAsksForASourceAndNoSink(t *testing.T) {
+	help := receiveCommand().Long
+	assert.Contains(t, help, "RELAY_SOURCE (required)")
+	assert.NotContains(t, help, "RELAY_SINK")
+}

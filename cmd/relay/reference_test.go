@@ -13,8 +13,6 @@ import (
 	"github.com/spf13/pflag"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-
-	"github.com/outboxrelay/outbox-relay/internal/config"
 )
 
 var update = flag.Bool("update", false, "rewrite docs/reference.md")
@@ -74,7 +72,8 @@ func commandsMarkdown(parent *cobra.Command, describedBy map[string]string) stri
 		if cmd.Use != cmd.Name() {
 			fmt.Fprintf(&b, "`%s %s`\n\n", parent.CommandPath(), cmd.Use)
 		}
-		about := strings.TrimSpace(strings.TrimSuffix(cmd.Long, config.Help(sections()...)))
+		about, _, _ := strings.Cut(cmd.Long, "\nDatabase:\n") // the variables have tables of their own
+		about = strings.TrimSpace(about)
 		if about == "" {
 			about = cmd.Short + "."
 		}
