@@ -172,12 +172,12 @@ func (r *run) play(ctx context.Context) (*result, error) {
 	return r.judge(ctx, errors.Join(failures...))
 }
 
-// watch tells the writers how far the consumers are, and now and then the user.
+// watch tells the writers how far the slower of consumers and workers is, and now and then the user.
 func (r *run) watch(ctx context.Context) {
 	for round := 1; ctx.Err() == nil; round++ {
 		_ = wait.For(ctx, time.Second)
 		var turns int64
-		if r.db.QueryRow(ctx, `SELECT last_value FROM effects_turn_seq`).Scan(&turns) == nil {
+		if r.db.QueryRow(ctx, `SELECT least(c.last_value, w.last_value) FROM effects_turn_seq c, workers_effects_turn_seq w`).Scan(&turns) == nil {
 			r.writers.consumed.Store(turns)
 		}
 		if round%60 == 0 {
