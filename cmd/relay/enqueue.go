@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 	"github.com/outboxrelay/outbox-relay/outbox"
 )
@@ -108,7 +109,7 @@ func warnIfStranded(ctx context.Context, stderr io.Writer, a *admin.Admin, m out
 func enqueueOne(cmd *cobra.Command, pool *pgxpool.Pool, message outbox.Message) error {
 	ctx, cancel := context.WithTimeout(cmd.Context(), 2*time.Minute)
 	defer cancel()
-	warnIfStranded(ctx, cmd.ErrOrStderr(), admin.New(pool), message)
+	warnIfStranded(ctx, cmd.ErrOrStderr(), admin.New(outboxdb.New(pool, outboxdb.DefaultSchema)), message)
 	var ids []string
 	err := pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) (err error) {
 		ids, err = outbox.Enqueue(ctx, tx, message)

@@ -18,6 +18,7 @@ import (
 	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/config"
 	"github.com/outboxrelay/outbox-relay/internal/dashboard"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -129,7 +130,7 @@ func (s *dashboardSettings) start(ctx context.Context, database *databaseSetting
 	board := dashboard.New(dashboard.Config{
 		Destination: run.Destination.Value, Sink: run.Sink.Value,
 		Retains: run.Retention.Word == "forever" || run.Retention.Value >= time.Minute,
-		Engine:  engine, Admin: admin.New(pool), Token: s.token, Hosts: s.Hosts.Value, Log: log,
+		Engine:  engine, Admin: admin.New(outboxdb.New(pool, outboxdb.DefaultSchema)), Token: s.token, Hosts: s.Hosts.Value, Log: log,
 	})
 	go board.Record(ctx)
 	return board.Handler(), nil

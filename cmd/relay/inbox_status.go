@@ -14,6 +14,7 @@ import (
 	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/migrate"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -39,7 +40,7 @@ func readStatus(ctx context.Context, pool *pgxpool.Pool, destination string) (s 
 	}
 	if s.inboxOnly {
 		s.Overview = &admin.Overview{At: time.Now(), Destinations: []admin.Status{}}
-	} else if s.Overview, err = admin.New(pool).Status(ctx, destination); err != nil || destination != "" {
+	} else if s.Overview, err = admin.New(outboxdb.New(pool, outboxdb.DefaultSchema)).Status(ctx, destination); err != nil || destination != "" {
 		return s, err
 	}
 	if err = migrate.Check(ctx, pool, "inbox"); err == nil {

@@ -35,7 +35,7 @@ func operatorCommands() []*cobra.Command {
 // withAdmin first checks that the outbox knows the destination, unless that is empty.
 func withAdmin(ctx context.Context, destination string, use func(context.Context, *admin.Admin) error) error {
 	return withDatabase(ctx, "outbox", func(pool *pgxpool.Pool) error {
-		a := admin.New(pool)
+		a := admin.New(outboxdb.New(pool, outboxdb.DefaultSchema))
 		if err := checkDestination(ctx, a, destination); err != nil {
 			return err
 		}

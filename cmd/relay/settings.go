@@ -15,6 +15,7 @@ import (
 func sections() []config.Section {
 	all := []config.Section{
 		{Title: "Database", Group: &databaseSettings{}},
+		{Title: "Outboxes", Group: &outboxSettings{}},
 		{Title: "Relay", Group: newRunSettings()},
 		{Title: "For relay receive", Group: &receiveSettings{}},
 		{Title: "HTTP", Group: &httpSettings{}},

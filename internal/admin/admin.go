@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/agnivade/levenshtein"
-	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
@@ -23,8 +22,8 @@ type Admin struct {
 }
 
 // New does not connect. Each call uses one connection at a time.
-func New(pool *pgxpool.Pool) *Admin {
-	return &Admin{Store: outboxdb.New(pool, outboxdb.DefaultSchema).Store(), patience: time.Minute}
+func New(db *outboxdb.DB) *Admin {
+	return &Admin{Store: db.Store(), patience: time.Minute}
 }
 
 // Nearest returns the other name that this one may be a misspelling of, or "".

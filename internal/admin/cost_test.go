@@ -9,6 +9,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
 
 var (
@@ -53,7 +55,7 @@ func TestRowsReadDoNotFollowTheRetainedRows(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
 	pool := openPool(t, r.url, 1)
-	r.Admin = New(pool)
+	r.Admin = New(outboxdb.New(pool, outboxdb.DefaultSchema))
 	r.exec(`ALTER TABLE outbox.messages SET (autovacuum_enabled = off)`)
 	r.exec(`VACUUM ANALYZE outbox.messages`)
 	r.fill(40_000)

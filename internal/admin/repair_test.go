@@ -203,7 +203,7 @@ func TestDiscardingAReplayLeavesASentMessage(t *testing.T) {
 func TestEverythingWorksThroughAPooler(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
-	r.Admin = New(openPool(t, testenv.NewPgBouncer(t, testenv.SharedPostgres(t)).Through(r.url), 2))
+	r.Admin = New(outboxdb.New(openPool(t, testenv.NewPgBouncer(t, testenv.SharedPostgres(t)).Through(r.url), 2), outboxdb.DefaultSchema))
 	r.fill(100)
 	for name, read := range r.reads() {
 		assert.NoError(t, read(), name)

@@ -20,15 +20,23 @@ func (s *Secret) Postgres() (string, *pgx.ConnConfig, error) {
 		return "", nil, err
 	}
 	text = clean(text)
+	conn, err := parsePostgres(s.Source(), text)
+	if err != nil {
+		return "", nil, err
+	}
+	return text, conn, nil
+}
+
+func parsePostgres(source, text string) (*pgx.ConnConfig, error) {
 	pool, err := pgurl.Parse(text)
 	if err != nil && !errors.Is(err, pgurl.ErrMalformed) {
-		return "", nil, fmt.Errorf("%s %w", s.Source(), err)
+		return nil, fmt.Errorf("%s %w", source, err)
 	}
 	if err != nil || misread(text, pool.ConnConfig) {
-		return "", nil, fmt.Errorf("%s is not valid: expected postgres://user:password@host:5432/database with "+
-			"valid options and any of @ / ? # %% in the password percent-encoded, or keyword=value pairs", s.Source())
+		return nil, fmt.Errorf("%s is not valid: expected postgres://user:password@host:5432/database with "+
+			"valid options and any of @ / ? # %% in the password percent-encoded, or keyword=value pairs", source)
 	}
-	return text, pool.ConnConfig, nil
+	return pool.ConnConfig, nil
 }
 
 // RefreshLogin gives a new connection the user and password that the secret

@@ -107,7 +107,7 @@ func newRig(t *testing.T) *rig {
 	r.state = engine.NewState()
 	r.state.DatabaseUp, r.state.SinkUp = true, true
 	r.Dashboard = New(Config{
-		Destination: "default", Sink: "rabbitmq", Retains: true, Engine: r, Admin: admin.New(r.pool),
+		Destination: "default", Sink: "rabbitmq", Retains: true, Engine: r, Admin: admin.New(outboxdb.New(r.pool, outboxdb.DefaultSchema)),
 		Hosts: []string{"relay.example.com"}, Log: slog.New(slog.NewTextHandler(t.Output(), nil)),
 		Token: func() (string, error) { return *r.token.Load(), nil },
 	})

@@ -141,7 +141,7 @@ func (e *exam) listen(ctx context.Context) {
 	defer cancel()
 	switch listener, err := e.db.Listen(ctx, outboxdb.Address{URL: cmp.Or(e.ListenURL, e.Database.URL)}, checkTimeout); {
 	case err == nil:
-		listener.Close(ctx)
+		listener.Close()
 		e.fine("a test notification arrived")
 	case errors.Is(err, outboxdb.ErrCannotListen) && strings.Contains(err.Error(), "max_prepared_transactions"):
 		e.warn("Set max_prepared_transactions = 0 if nothing uses two-phase commit, or accept polling with RELAY_NOTIFY=false.", slower, err)

@@ -27,7 +27,7 @@ type Config struct {
 	DatabaseURL, ListenDatabaseURL string
 	BeforeConnect, BeforeListen    func(context.Context, *pgx.ConnConfig) error
 	Sink                           sinks.Sink
-	Destination                    string
+	Schema, Destination            string
 	Logger                         *slog.Logger
 
 	PollOnly, AtMostOnce, SkipDead                                             bool
@@ -59,6 +59,7 @@ func (c Config) withDefaults() Config {
 	if c.jitter == nil {
 		c.jitter = rand.Float64
 	}
+	c.Schema = cmp.Or(c.Schema, outboxdb.DefaultSchema)
 	c.Destination = cmp.Or(c.Destination, "default")
 	c.PollInterval = cmp.Or(c.PollInterval, time.Second)
 	c.Workers = cmp.Or(c.Workers, 4)

@@ -74,7 +74,7 @@ func (p postgresSide) setByHand(name, status string) {
 }
 
 func (p postgresSide) admin() (*admin.Admin, outboxdb.Operator) {
-	return admin.New(p.r.db), outboxdb.Operator{Name: "the contract"}
+	return admin.New(outboxdb.New(p.r.db, outboxdb.DefaultSchema)), outboxdb.Operator{Name: "the contract"}
 }
 
 func (p postgresSide) replayAll(lane int) {

@@ -59,7 +59,7 @@ func TestALookDoesNotWalkTheBacklog(t *testing.T) {
 	r := newRig(t)
 	const backlog, looks = 100_000, 200
 	r.exec(`ALTER TABLE outbox.messages SET (autovacuum_enabled = off)`)
-	pool, err := outboxdb.Address{URL: r.url}.Pool("default", 1)
+	pool, err := outboxdb.Address{URL: r.url}.Pool(outboxdb.DefaultSchema, "default", 1)
 	require.NoError(t, err)
 	defer pool.Close()
 	queue := outboxdb.New(pool, outboxdb.DefaultSchema).Queue("default")

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
+	"github.com/outboxrelay/outbox-relay/internal/pgschema"
 	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
@@ -25,6 +26,7 @@ const (
 // lock in a relay's hands, and then finds no work, can sleep without missing any.
 type doorbell struct {
 	db      listenDatabase
+	schema  string
 	address outboxdb.Address
 	limit   time.Duration // how long the server lets a silent relay keep the lock
 	monitor *monitor
@@ -70,7 +72,7 @@ func (b *doorbell) listen(ctx context.Context) error {
 		leaving, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
 		defer cancel()
 		_ = s.release(leaving) // closing lets go as well, only without telling the others
-		listener.Close(leaving)
+		listener.Close()
 	}()
 	for ctx.Err() == nil {
 		if err := s.turn(ctx); err != nil {
@@ -121,23 +123,13 @@ func (s *bellConnection) turn(ctx context.Context) error {
 
 func (s *bellConnection) wait(ctx context.Context) (heard outboxdb.Heard, wantsSleep bool, err error) {
 	ctx, cancel := context.WithDeadline(ctx, s.pinged.Add(s.ping))
-	wished := make(chan bool)
-	go func() {
-		select {
-		case <-s.arm:
-			cancel()
-			wished <- true
-		case <-ctx.Done():
-			wished <- false
-		}
-	}()
-	heard, err = s.listener.Wait(ctx)
-	cancel()
-	return heard, <-wished, err
+	defer cancel()
+	all, wantsSleep, err := s.listener.Wait(ctx, s.arm)
+	return all[pgschema.Channel(s.schema)], wantsSleep, err
 }
 
 func (s *bellConnection) tryLock(ctx context.Context) error {
-	holder, err := s.listener.Arm(ctx)
+	holder, err := s.listener.Arm(ctx, s.schema)
 	if err != nil {
 		return err
 	}
@@ -155,5 +147,5 @@ func (s *bellConnection) release(ctx context.Context) error {
 		return nil
 	}
 	s.holding = false
-	return s.listener.Disarm(ctx)
+	return s.listener.Disarm(ctx, s.schema)
 }

@@ -51,18 +51,18 @@ func New(config Config) (*Engine, error) {
 	if config.AtMostOnce {
 		conns += config.Workers // each marks rows while its claim is open
 	}
-	pool, err := outboxdb.Address{URL: config.DatabaseURL, BeforeConnect: config.BeforeConnect}.Pool(config.Destination, conns)
+	pool, err := outboxdb.Address{URL: config.DatabaseURL, BeforeConnect: config.BeforeConnect}.Pool(config.Schema, config.Destination, conns)
 	if err != nil {
 		return nil, fmt.Errorf("relay: Config.DatabaseURL: %w", err)
 	}
-	return assemble(config, outboxdb.New(pool, outboxdb.DefaultSchema).Queue(config.Destination), pool.Close), nil
+	return assemble(config, outboxdb.New(pool, config.Schema).Queue(config.Destination), pool.Close), nil
 }
 
 func assemble(config Config, db database, closeDB func()) *Engine {
 	e := &Engine{config: config, db: db, closeDB: closeDB, stopped: make(chan struct{})}
 	e.closed, e.close = context.WithCancel(context.Background())
 	e.monitor = newMonitor(config.Logger.With("destination", config.Destination))
-	e.bell = &doorbell{db: db, address: config.listenAddress(), limit: config.ClaimTimeout, monitor: e.monitor, wake: newSignal(), arm: newSignal()}
+	e.bell = &doorbell{db: db, schema: config.Schema, address: config.listenAddress(), limit: config.ClaimTimeout, monitor: e.monitor, wake: newSignal(), arm: newSignal()}
 	e.dispatcher = newDispatcher(config, db, e.monitor, e.bell)
 	return e
 }

@@ -73,7 +73,7 @@ func TestConnectionsNameTheirDestination(t *testing.T) {
 	r.start(Config{Destination: destination})
 	r.await("a named connection", func() bool {
 		return r.number(`SELECT count(*) FROM pg_stat_activity WHERE starts_with(application_name, $1)
-			AND substr(application_name, length($1) + 1) ~ '^[0-9a-f]{8}$'`, outboxdb.ApplicationName(destination)) > 0
+			AND substr(application_name, length($1) + 1) ~ '^[0-9a-f]{8}$'`, outboxdb.ApplicationName(outboxdb.DefaultSchema, destination)) > 0
 	})
 }
 

@@ -153,7 +153,7 @@ func rigOn(t *testing.T, server *testenv.Postgres) *rig {
 
 // queue is the rig's outbox as a relay sees it.
 func (r *rig) queue() *outboxdb.Queue {
-	pool, err := outboxdb.Address{URL: r.url}.Pool("default", 3)
+	pool, err := outboxdb.Address{URL: r.url}.Pool(outboxdb.DefaultSchema, "default", 3)
 	require.NoError(r.t, err)
 	r.t.Cleanup(pool.Close)
 	return outboxdb.New(pool, outboxdb.DefaultSchema).Queue("default")

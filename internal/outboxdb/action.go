@@ -95,7 +95,7 @@ func (s Store) Pause(ctx context.Context, destination string, by Operator) (chan
 	// transaction, since relays need the locks of the others to finish.
 	for lane := range Lanes {
 		err := s.write(ctx, func(b *pgx.Batch) {
-			waitForLane(b, destination, lane)
+			s.db.waitForLane(b, destination, lane)
 			b.Queue(`UPDATE outbox.lanes SET generation = generation + 1 WHERE destination = $1 AND lane = $2`, destination, lane)
 		})
 		if err != nil {
@@ -123,7 +123,7 @@ func (s Store) toggle(ctx context.Context, sql, destination string, by Operator)
 	}
 	err = s.write(ctx, func(b *pgx.Batch) {
 		oneRow(b.Queue(sql, destination, by.Name, by.Reason), &changed)
-		b.Queue(`NOTIFY ` + doorbellChannel)
+		s.db.ring(b)
 	})
 	return changed && err == nil, err
 }

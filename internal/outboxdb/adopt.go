@@ -37,8 +37,13 @@ type Column struct {
 
 // TableToAdopt finds a table in the catalog.
 func (db *DB) TableToAdopt(ctx context.Context, name string) (t Table, err error) {
+	conn, release, err := db.acquire(ctx)
+	if err != nil {
+		return t, err
+	}
+	defer release()
 	var isTable bool
-	err = db.pool.QueryRow(ctx, statement("adopt/table"), strings.TrimSpace(name)).Scan(&t.Schema, &t.Name, &isTable, &t.Columns)
+	err = conn.QueryRow(ctx, statement("adopt/table"), strings.TrimSpace(name)).Scan(&t.Schema, &t.Name, &isTable, &t.Columns)
 	switch {
 	case errors.Is(err, pgx.ErrNoRows):
 		return t, fmt.Errorf("the table %q does not exist; give it as SCHEMA.TABLE, in the database that has the outbox schema", name)
@@ -49,7 +54,7 @@ func (db *DB) TableToAdopt(ctx context.Context, name string) (t Table, err error
 	case t.Schema == db.schema && t.Name == "messages":
 		return t, fmt.Errorf("%s.messages is the relay's own table; name the table that Debezium reads", db.schema)
 	}
-	err = db.pool.QueryRow(ctx, statement("adopt/rows"), pgx.Identifier{t.Schema, t.Name}.Sanitize()).Scan(&t.Heirs, &t.Unlogged, &t.Publications)
+	err = conn.QueryRow(ctx, statement("adopt/rows"), pgx.Identifier{t.Schema, t.Name}.Sanitize()).Scan(&t.Heirs, &t.Unlogged, &t.Publications)
 	return t, err
 }
 

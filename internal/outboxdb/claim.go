@@ -58,7 +58,7 @@ func (q *Queue) Claim(ctx context.Context, r Request) (*Claim, error) {
 	var (
 		c      = &openClaim{Queue: q}
 		claim  = &Claim{Tx: c}
-		reader = newReader(r.Limits, len(r.Cursors))
+		reader = q.newReader(r.Limits, len(r.Cursors))
 		locked []int
 		err    error
 	)
@@ -83,25 +83,30 @@ func (q *Queue) Claim(ctx context.Context, r Request) (*Claim, error) {
 	return claim, nil
 }
 
-// It runs by itself, without the settings of a transaction, which would cost more than it does.
+// Where it can, it runs without the settings of a transaction, which would cost more than it does.
 const anyFreeSQL = `SELECT EXISTS (SELECT FROM outbox.lanes WHERE destination = $1 AND lane >= 0 FOR KEY SHARE SKIP LOCKED)`
 
 // AnyFree reports whether some lane is in no claim.
 func (q *Queue) AnyFree(ctx context.Context) (free bool, err error) {
-	err = q.pool.QueryRow(ctx, q.bind(anyFreeSQL), q.destination).Scan(&free)
+	if q.lockTimeout != 0 {
+		err = q.transact(ctx, func(b *pgx.Batch) { oneRow(b.Queue(anyFreeSQL, q.destination), &free) })
+	} else {
+		err = q.WithConn(ctx, func(conn *pgx.Conn) error { return conn.QueryRow(ctx, q.bind(anyFreeSQL), q.destination).Scan(&free) })
+	}
 	return free, err
 }
 
 // waitForLane locks a lane, and first asks the claims that stay for more rows to
 // end. If they miss that, they end within their own time.
-func waitForLane(b *pgx.Batch, destination string, lane int) {
-	b.Queue(`SELECT pg_try_advisory_xact_lock($1, $2)`, lockSpace, lockLanesWanted)
+func (db *DB) waitForLane(b *pgx.Batch, destination string, lane int) {
+	b.Queue(`SET LOCAL lock_timeout TO DEFAULT`)
+	b.Queue(`SELECT pg_try_advisory_xact_lock($1, $2)`, db.lockSpace, lockLanesWanted)
 	b.Queue(`SELECT FROM outbox.lanes WHERE destination = $1 AND lane = $2 FOR UPDATE`, destination, lane)
 }
 
 // Look implements Tx.
 func (c *openClaim) Look(ctx context.Context, look Look) (Found, error) {
-	reader, b := newReader(look.Limits, 1), &pgx.Batch{}
+	reader, b := c.newReader(look.Limits, 1), &pgx.Batch{}
 	reader.queueLook(b, c.destination, look)
 	if err := c.send(ctx, b); err != nil {
 		return Found{}, err

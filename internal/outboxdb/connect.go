@@ -15,6 +15,8 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/outboxrelay/outbox-relay/internal/pgpool"
+	"github.com/outboxrelay/outbox-relay/internal/pgschema"
 	"github.com/outboxrelay/outbox-relay/internal/pgurl"
 )
 
@@ -113,27 +115,41 @@ func (a Address) Validate() error {
 
 // ApplicationName is how the connections of a destination's relays are known in pg_stat_activity.
 // Eight hex digits follow, which tell relays apart. The address's own name goes before, as far as it fits.
-func ApplicationName(destination string) string {
+func ApplicationName(schema, destination string) string {
 	// The server keeps 63 bytes, and its versions differ on those outside ASCII.
-	name := url.PathEscape(destination)
-	return applicationName + " " + name[:min(len(name), 40)] + " "
+	name, outbox := url.PathEscape(destination), ""
+	if schema != DefaultSchema {
+		outbox = fmt.Sprintf("/%x", pgschema.LockSpace(schema))
+	}
+	return applicationName + " " + name[:min(len(name), 40-len(outbox))] + outbox + " "
 }
+
+// daemonName is ApplicationName for a daemon with many outboxes.
+func daemonName(number int32) string { return fmt.Sprintf("%s */%d ", applicationName, number) }
 
 var notASCII = regexp.MustCompile(`[^ -~]`)
 
+func nameRelay(config *pgxpool.Config, start string) {
+	settings, name := config.ConnConfig.RuntimeParams, fmt.Sprintf("%s%08x", start, rand.Uint32())
+	own := notASCII.ReplaceAllString(settings["application_name"], "?")
+	settings["application_name"] = strings.TrimSpace(own[:min(len(own), 62-len(name))] + " " + name)
+}
+
 // Pool makes the pool of one relay, with at most conns connections. It does not connect.
-func (a Address) Pool(destination string, conns int) (*pgxpool.Pool, error) {
+func (a Address) Pool(schema, destination string, conns int) (*pgxpool.Pool, error) {
 	config, err := a.primary(connectTimeout)
 	if err != nil {
 		return nil, err
 	}
-	settings, name := config.ConnConfig.RuntimeParams, fmt.Sprintf("%s%08x", ApplicationName(destination), rand.Uint32())
-	own := notASCII.ReplaceAllString(settings["application_name"], "?")
-	settings["application_name"] = strings.TrimSpace(own[:min(len(own), 62-len(name))] + " " + name)
-	config.MaxConns = int32(conns)
+	nameRelay(config, ApplicationName(schema, destination))
+	config.MaxConns, config.BeforeConnect = int32(conns), a.mindingPoolers()
+	return pgxpool.NewWithConfig(context.Background(), config)
+}
 
+// mindingPoolers returns a beforeConnect that also turns named prepared statements off behind a pooler.
+func (a Address) mindingPoolers() func(context.Context, *pgx.ConnConfig) error {
 	var known, pooled atomic.Bool
-	config.BeforeConnect = func(ctx context.Context, conn *pgx.ConnConfig) error {
+	return func(ctx context.Context, conn *pgx.ConnConfig) error {
 		if err := a.beforeConnect(ctx, conn); err != nil {
 			return err
 		}
@@ -150,7 +166,6 @@ func (a Address) Pool(destination string, conns int) (*pgxpool.Pool, error) {
 		}
 		return nil
 	}
-	return pgxpool.NewWithConfig(context.Background(), config)
 }
 
 // behindPooler reports whether named prepared statements may be unsafe.
@@ -161,7 +176,7 @@ func behindPooler(ctx context.Context, config *pgx.ConnConfig) (bool, error) {
 	if err != nil {
 		return false, err
 	}
-	defer func() { _ = conn.Close(ctx) }()
+	defer pgpool.Close(conn)
 	return isPooled(ctx, conn)
 }
 

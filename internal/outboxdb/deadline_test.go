@@ -13,16 +13,17 @@ import (
 func TestADeadlineOfOurOwnSparesTheOtherConnections(t *testing.T) {
 	t.Parallel()
 	db := renamedOutbox(t)
-	other := must(db.pool.Acquire(t.Context()))(t)
+	conn, release, err := db.acquire(t.Context())
+	require.NoError(t, err)
 	require.NoError(t, db.transact(t.Context(), func(*pgx.Batch) {}))
 	ctx, cancel := context.WithTimeout(t.Context(), 300*time.Millisecond)
 	defer cancel()
-	err := db.atOnce(ctx, readCommitted, time.Minute, func(b *pgx.Batch) { b.Queue(`SELECT pg_sleep(30)`) })
+	err = db.atOnce(ctx, readCommitted, time.Minute, func(b *pgx.Batch) { b.Queue(`SELECT pg_sleep(30)`) })
 	require.ErrorIs(t, err, context.DeadlineExceeded)
 
-	conn := other.Conn()
-	other.Release() // a reset pool would close it, and the next to acquire would get a new one
-	again := must(db.pool.Acquire(t.Context()))(t)
-	defer again.Release()
-	assert.True(t, conn == again.Conn())
+	release() // a reset pool would close it, and the next to acquire would get a new one
+	again, release, err := db.acquire(t.Context())
+	require.NoError(t, err)
+	defer release()
+	assert.True(t, conn == again)
 }

@@ -63,9 +63,11 @@ type Service struct {
 const serviceSQL = `
 	SELECT count(DISTINCT application_name), EXISTS (SELECT FROM outbox.lanes WHERE destination = $1) FROM pg_stat_activity
 	WHERE datname = current_database() AND application_name ~ ' [0-9a-f]{8}$'
-	  AND right(' ' || left(application_name, -8), length($2::text) + 1) = ' ' || $2::text`
+	      AND right(' ' || left(application_name, -8), length($2::text) + 1) = ' ' || $2::text
+	   OR substring(application_name FROM '(?:^| )outbox-relay \*/([0-9]+) [0-9a-f]{8}$') IN (
+	      SELECT unnest(daemons)::text FROM outbox.lanes WHERE destination = $1)`
 
-func (v *Service) queueService(b *pgx.Batch, destination string) {
-	oneRow(b.Queue(serviceSQL, destination, ApplicationName(destination)), &v.Relays, &v.EverServed)
+func (db *DB) queueService(b *pgx.Batch, destination string, v *Service) {
+	oneRow(b.Queue(serviceSQL, destination, ApplicationName(db.schema, destination)), &v.Relays, &v.EverServed)
 	queuePause(b, destination, &v.Paused)
 }

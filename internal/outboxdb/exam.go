@@ -44,7 +44,7 @@ func (x Exam) query(ctx context.Context, sql string, args ...any) pgx.Rows {
 }
 
 // Pooled reports whether a pooler is in between.
-func (x Exam) Pooled(ctx context.Context) (bool, error) { return isPooled(ctx, x.tx.conn.Conn()) }
+func (x Exam) Pooled(ctx context.Context) (bool, error) { return isPooled(ctx, x.tx.conn) }
 
 // MissingGrants lists what the role lacks to run a relay, each as it would follow GRANT.
 func (x Exam) MissingGrants(ctx context.Context) ([]string, error) {

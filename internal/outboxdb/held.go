@@ -115,7 +115,7 @@ func (q *Queue) Reopen(ctx context.Context, lane int, releases []rules.Release) 
 	var freed int
 	var missed []pgtype.UUID
 	err := q.transact(ctx, func(b *pgx.Batch) {
-		waitForLane(b, q.destination, lane)
+		q.waitForLane(b, q.destination, lane)
 		oneRow(b.Queue(rescueSQL, q.releaseArgs(releases)...), &freed, &missed)
 		b.Queue(reopenSQL, q.destination, lane)
 	})

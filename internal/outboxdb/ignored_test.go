@@ -15,7 +15,7 @@ func TestAJobFailsWhileATriggerUndoesItsWrite(t *testing.T) {
 			t.Parallel()
 			ctx, db := t.Context(), renamedOutbox(t)
 			q := &Queue{DB: db, destination: "default"}
-			exec := func(sql string) { must(db.pool.Exec(ctx, db.bind(sql)))(t) }
+			exec := func(sql string) { run(t, db, db.bind(sql)) }
 			exec(`TRUNCATE outbox.messages;
 				INSERT INTO outbox.messages (topic, key, status) SELECT 't', 'k', unnest('{scheduled,held,sent}'::text[]);
 				CREATE FUNCTION guard() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN RETURN ` + answer + `; END$$;

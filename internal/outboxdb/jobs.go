@@ -30,7 +30,7 @@ func (q *Queue) NextDue(ctx context.Context) (wait time.Duration, err error) {
 // destination. The setting relay.turn says whether this one has it.
 func (q *Queue) takeTurn(b *pgx.Batch, job int) {
 	b.Queue(`SELECT set_config('relay.turn', pg_try_advisory_xact_lock($1::int + $2::int, hashtext($3::text))::text, true)`,
-		lockSpace, job, q.destination)
+		q.lockSpace, job, q.destination)
 }
 
 const myTurn = `current_setting('relay.turn')::boolean`

@@ -75,7 +75,7 @@ func (s Store) Measure(ctx context.Context, destinations []string) (measures []M
 			measures[i].queueCounts(b, destination)
 			measures[i].queueSent(b, destination)
 			measures[i].Retries.queue(b, destination)
-			measures[i].queueService(b, destination)
+			s.db.queueService(b, destination, &measures[i].Service)
 		}
 	})
 	if err != nil {

@@ -18,17 +18,16 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/outboxrelay/outbox-relay/internal/pgerr"
+	"github.com/outboxrelay/outbox-relay/internal/pgschema"
 )
 
 const (
 	// DefaultSchema is where `relay migrate` puts the outbox.
-	DefaultSchema = "outbox"
+	DefaultSchema = pgschema.Default
 	// Lanes is how many lanes a destination has. The schema fixes it.
 	Lanes = 32
 
-	// The first half of every advisory lock key, as in the schema's trigger,
-	// and the second halves.
-	lockSpace       = 1869968482
+	// The second halves of advisory lock keys. The first is the schema's: see pgschema.LockSpace.
 	lockDoorbell    = 1
 	lockSchedule    = 2
 	lockRetention   = 3
@@ -37,25 +36,62 @@ const (
 
 // DB is one outbox. It is safe for concurrent use.
 type DB struct {
-	pool     *pgxpool.Pool
-	schema   string
-	naming   *strings.Replacer
-	answered atomic.Pointer[time.Time] // when the server last did
+	schema    string
+	bind      func(sql string) string // puts the schema's name into a statement
+	lockSpace int32
+
+	acquire     func(context.Context) (conn *pgx.Conn, release func(), err error)
+	reset       func()
+	lockTimeout time.Duration             // unless zero, for every statement
+	answered    atomic.Pointer[time.Time] // when the server last did
 }
 
 // New binds to the outbox in a schema. It does not connect.
 func New(pool *pgxpool.Pool, schema string) *DB {
-	name := pgx.Identifier{schema}.Sanitize()
-	inLiteral := "'" + strings.ReplaceAll(name, "'", "''")
-	return &DB{pool: pool, schema: schema, naming: strings.NewReplacer("'outbox.", inLiteral+".", "outbox.", name+".")}
+	return newDB(schema, pool.Reset, func(ctx context.Context) (*pgx.Conn, func(), error) {
+		conn, err := pool.Acquire(ctx)
+		if err != nil {
+			return nil, nil, err
+		}
+		return conn.Conn(), conn.Release, nil
+	})
 }
 
-// bind puts the schema's name into a statement.
-func (db *DB) bind(sql string) string {
-	if db.schema == DefaultSchema {
-		return sql
+func newDB(schema string, reset func(), acquire func(context.Context) (*pgx.Conn, func(), error)) *DB {
+	return &DB{schema: schema, bind: pgschema.Binder(schema), lockSpace: pgschema.LockSpace(schema), acquire: acquire, reset: reset}
+}
+
+// Schema returns the name of the outbox's schema.
+func (db *DB) Schema() string { return db.schema }
+
+// WithConn lends a connection to the outbox's database.
+func (db *DB) WithConn(ctx context.Context, use func(*pgx.Conn) error) error {
+	conn, release, err := db.acquire(ctx)
+	if err != nil {
+		return err
 	}
-	return db.naming.Replace(sql)
+	defer release()
+	return use(conn)
+}
+
+// Gated returns the same outbox for a use that must leave connections for others.
+// Each connection that it holds takes a place in the gate.
+func (db *DB) Gated(gate chan struct{}) *DB {
+	gated := newDB(db.schema, db.reset, func(ctx context.Context) (*pgx.Conn, func(), error) {
+		select {
+		case gate <- struct{}{}:
+		case <-ctx.Done():
+			return nil, nil, ctx.Err()
+		}
+		conn, release, err := db.acquire(ctx)
+		if err != nil {
+			<-gate
+			return nil, nil, err
+		}
+		return conn, func() { release(); <-gate }, nil
+	})
+	gated.lockTimeout = db.lockTimeout
+	return gated
 }
 
 //go:embed sql
@@ -106,22 +142,33 @@ func (db *DB) atOnce(ctx context.Context, begin string, limit time.Duration, que
 
 // transaction is an open transaction that sends statements in batches.
 type transaction struct {
-	db   *DB
-	conn *pgxpool.Conn
+	db      *DB
+	conn    *pgx.Conn
+	release func()
 }
 
 // open begins a transaction that the server gives up on after limit, and runs
 // the queued statements with it. Unless it fails, the caller must call End.
 func (db *DB) open(ctx context.Context, begin string, limit time.Duration, queue func(*pgx.Batch)) (*transaction, error) {
-	conn, err := db.pool.Acquire(ctx)
+	conn, release, err := db.acquire(ctx)
 	if err != nil {
 		return nil, err
 	}
-	tx, b := &transaction{db: db, conn: conn}, &pgx.Batch{}
-	b.Queue(begin)
+	tx, b := &transaction{db: db, conn: conn, release: release}, &pgx.Batch{}
+	if db.lockTimeout == 0 {
+		b.Queue(begin)
+	} else {
+		// Apart from the batch, whose statements take their locks as they are prepared, before any runs.
+		_, err = conn.Exec(ctx, begin+`; SET LOCAL lock_timeout = '`+millis(db.lockTimeout)+`'`)
+	}
 	b.Queue(settingsSQL, millis(limit))
 	queue(b)
-	if err := tx.send(ctx, b); err != nil {
+	if err != nil {
+		err = db.failed(err)
+	} else {
+		err = tx.send(ctx, b)
+	}
+	if err != nil {
 		tx.End(ctx)
 		return nil, err
 	}
@@ -143,10 +190,10 @@ func (tx *transaction) commit(ctx context.Context, b *pgx.Batch) error {
 // End rolls back unless the transaction has committed. If that fails, the pool
 // closes the connection, which rolls back as well.
 func (tx *transaction) End(ctx context.Context) {
-	if tx.conn.Conn().PgConn().TxStatus() != 'I' {
+	if tx.conn.PgConn().TxStatus() != 'I' {
 		_, _ = tx.conn.Exec(ctx, `ROLLBACK`)
 	}
-	tx.conn.Release()
+	tx.release()
 }
 
 // failed drops the pool's connections after an error that the others would
@@ -160,7 +207,7 @@ func (db *DB) failed(err error) error {
 	case errors.Is(err, context.Canceled):
 	case errors.Is(err, context.DeadlineExceeded) && answered != nil && time.Since(*answered) < connectTimeout:
 	case state == "" || state == readOnly || state == unloggedOnStandby:
-		db.pool.Reset()
+		db.reset()
 	}
 	return pgerr.Explain(err)
 }

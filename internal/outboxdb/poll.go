@@ -68,7 +68,7 @@ var pollSequenceSQL, pollLanesSQL = fmt.Sprintf(sequenceSQL, statement("epoch"),
 // lock and no transaction id.
 func (q *Queue) Poll(ctx context.Context, r PollRequest) (*Poll, error) {
 	for {
-		if poll, err := q.tryPoll(ctx, r); !IsLockTimeout(err) || ctx.Err() != nil {
+		if poll, err := q.tryPoll(ctx, r); !IsLockTimeout(err) || q.lockTimeout != 0 || ctx.Err() != nil {
 			return poll, err
 		}
 	}
@@ -86,7 +86,9 @@ func (q *Queue) tryPoll(ctx context.Context, r PollRequest) (*Poll, error) {
 	)
 	_, seqs, generations := columns(r.Floors[:])
 	err := q.transact(ctx, func(b *pgx.Batch) {
-		b.Queue(`SELECT ` + giveWay)
+		if q.lockTimeout == 0 {
+			b.Queue(`SELECT ` + giveWay)
+		}
 		oneRow(b.Queue(pollSequenceSQL), &poll.Epoch, &poll.LastSeq, &signs.oddSequence, &signs.rowSecurity)
 		if r.Writers {
 			oneRow(b.Queue(writersSQL), &poll.Writers)

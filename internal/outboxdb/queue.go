@@ -23,12 +23,25 @@ type Queue struct {
 // Queue returns the view of one destination.
 func (db *DB) Queue(destination string) *Queue { return &Queue{DB: db, destination: destination} }
 
+// CheckSchema fails as migrate.Check does if this build cannot work on the outbox.
+func (db *DB) CheckSchema(ctx context.Context) error {
+	tx, err := db.open(ctx, readCommitted, timeLeft(ctx), func(*pgx.Batch) {})
+	if err != nil {
+		return err
+	}
+	defer tx.End(ctx)
+	if err = migrate.CheckAs(ctx, tx.conn, DefaultSchema, db.schema); errors.Is(err, migrate.ErrOutdated) {
+		return err
+	}
+	return db.failed(err)
+}
+
 // Prepare checks the schema, and adds the destination's lanes and the epoch
 // token where they are missing. It writes nothing when they are there.
 // Like Poll, it fails with ErrHalted while a hazard forbids claims.
 func (q *Queue) Prepare(ctx context.Context) error {
-	if err := migrate.CheckAs(ctx, q.pool, DefaultSchema, q.schema); err != nil {
-		return q.failed(err)
+	if err := q.CheckSchema(ctx); err != nil {
+		return err
 	}
 	err := q.transact(ctx, func(b *pgx.Batch) {
 		b.Queue(`INSERT INTO outbox.epoch SELECT WHERE NOT EXISTS (SELECT FROM outbox.epoch) ON CONFLICT DO NOTHING`)
@@ -43,6 +56,21 @@ func (q *Queue) Prepare(ctx context.Context) error {
 		return err
 	}
 	return cmp.Or(q.check(ctx), err)
+}
+
+// The number goes on any lane that is in no claim.
+const enlistSQL = `
+	WITH known AS (SELECT FROM outbox.lanes WHERE destination = $1 AND $2::int = ANY (daemons) LIMIT 1), noted AS (
+		UPDATE outbox.lanes SET daemons = $2::int || daemons[:15] WHERE destination = $1 AND NOT EXISTS (SELECT FROM known)
+		AND lane = (SELECT lane FROM outbox.lanes WHERE destination = $1 AND lane >= 0 ORDER BY lane LIMIT 1 FOR UPDATE SKIP LOCKED)
+		RETURNING 1)
+	SELECT EXISTS (SELECT FROM known) OR EXISTS (SELECT FROM noted)`
+
+// Enlist notes that the daemons with this number serve the destination, so that `relay status` counts those
+// that are connected to the server. It reports false if all lanes were taken.
+func (q *Queue) Enlist(ctx context.Context, daemon int32) (done bool, err error) {
+	err = q.transact(ctx, func(b *pgx.Batch) { oneRow(b.Queue(enlistSQL, q.destination, daemon), &done) })
+	return done, err
 }
 
 const spendSQL = `UPDATE outbox.messages SET status = 'unconfirmed', closed_at = statement_timestamp()

@@ -93,12 +93,13 @@ const readLargeSQL = `
 // even share of the bytes, so that no read can be much larger than its limit.
 type reader struct {
 	Found
-	limits  Limits
-	columns []any // into scanned
-	share   int64
-	full    bool
-	lastSeq int64
-	open    []uint64 // those of the passed transactions that have not ended
+	limits    Limits
+	lockSpace int32
+	columns   []any // into scanned
+	share     int64
+	full      bool
+	lastSeq   int64
+	open      []uint64 // those of the passed transactions that have not ended
 
 	from  []int // for each row, the index of its cursor, or -1 for a retry
 	large []int // the rows whose content has yet to be read
@@ -115,8 +116,8 @@ type reader struct {
 	}
 }
 
-func newReader(limits Limits, runs int) *reader {
-	r := &reader{limits: limits, share: limits.Bytes / int64(max(limits.Rows, runs, 1)), Found: Found{Runs: make([]Run, runs)}}
+func (db *DB) newReader(limits Limits, runs int) *reader {
+	r := &reader{limits: limits, lockSpace: db.lockSpace, share: limits.Bytes / int64(max(limits.Rows, runs, 1)), Found: Found{Runs: make([]Run, runs)}}
 	s := &r.scanned
 	r.columns = []any{
 		&s.place, &s.id, &s.Seq, &s.Lane, &s.Topic, &s.exchange, &s.key, &s.kind, &s.contentType, &s.createdAt, &s.dueAt,
@@ -162,7 +163,7 @@ func (r *reader) queueLook(b *pgx.Batch, destination string, look Look) {
 }
 
 func (r *reader) queueChecks(b *pgx.Batch) {
-	oneRow(b.Queue(afterReadSQL, lockSpace, lockLanesWanted), &r.lastSeq, &r.Wanted)
+	oneRow(b.Queue(afterReadSQL, r.lockSpace, lockLanesWanted), &r.lastSeq, &r.Wanted)
 	queueStillOpen(b, r.limits.Passed, &r.open) // after the read: what is open now was open then
 }
 

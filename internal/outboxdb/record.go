@@ -72,6 +72,7 @@ func (s Store) Records(ctx context.Context, id, destination string) ([]Record, e
 	return records, s.read(ctx, func(b *pgx.Batch) {
 		for i := range records {
 			records[i].queueContext(b)
+			s.db.queueService(b, records[i].Message.Destination, &records[i].Service)
 		}
 	})
 }
@@ -81,7 +82,6 @@ func (r *Record) queueContext(b *pgx.Batch) {
 	var action Action
 	eachRow(b.Queue(`SELECT at, action, actor, role, coalesce(reason, '') FROM outbox.actions WHERE id = ANY ($1) ORDER BY id`, r.actionIDs),
 		action.fields(), func() { r.Actions = append(r.Actions, action) })
-	r.queueService(b, m.Destination)
 	if m.Key == nil {
 		return
 	}

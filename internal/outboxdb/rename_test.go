@@ -22,7 +22,7 @@ func TestMain(m *testing.M) { testenv.Main(m) }
 // status has one row, whose topic and key are that status.
 func renamedOutbox(t *testing.T) *DB {
 	const name = "Shop's mail"
-	pool, err := Address{URL: testenv.SharedPostgres(t).NewOutbox(t)}.Pool("default", 3)
+	pool, err := Address{URL: testenv.SharedPostgres(t).NewOutbox(t)}.Pool(name, "default", 3)
 	require.NoError(t, err)
 	t.Cleanup(pool.Close)
 	db := New(pool, name)
@@ -40,6 +40,15 @@ func renamedOutbox(t *testing.T) *DB {
 	}
 	require.NoError(t, db.Queue("default").Prepare(t.Context()))
 	return db
+}
+
+// run sends statements on the outbox as they are.
+func run(t *testing.T, db *DB, sql string) {
+	t.Helper()
+	require.NoError(t, db.WithConn(t.Context(), func(conn *pgx.Conn) error {
+		_, err := conn.Exec(t.Context(), sql)
+		return err
+	}))
 }
 
 // must takes a call's two results, and then the test.
@@ -134,6 +143,6 @@ func TestTheDoctorAndAdoptionWorkInARenamedSchema(t *testing.T) {
 		Table: "events", Name: "copy", Function: "public.copy", ID: "gen_random_uuid()", Destination: "'default'",
 		Topic: "'outbox.event'", Key: "NULL", Payload: "NULL", PayloadBinary: "NULL", Headers: "NULL",
 	}))(t)
-	must(db.pool.Exec(t.Context(), `CREATE TABLE events ();`+script+`INSERT INTO events DEFAULT VALUES`))(t)
+	run(t, db, `CREATE TABLE events ();`+script+`INSERT INTO events DEFAULT VALUES`)
 	assert.Len(t, must(db.Store().List(t.Context(), Filter{Topic: "outbox.event"}, "", 0))(t).Messages, 1, "a user's text keeps its name")
 }

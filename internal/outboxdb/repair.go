@@ -40,11 +40,11 @@ func (s Store) StartRepair(ctx context.Context, verb Verb, destination string, f
 func (r *Repair) Change(ctx context.Context, targets []Target) (changed int64, err error) {
 	ids, seqs := idsAndSeqs(targets)
 	err = r.store.write(ctx, func(b *pgx.Batch) {
-		waitForLane(b, r.destination, targets[0].Lane)
+		r.store.db.waitForLane(b, r.destination, targets[0].Lane)
 		// Someone else's lock on a row must not keep the lane from the relays for long.
 		b.Queue(`SET LOCAL lock_timeout = '2s'`)
 		oneRow(b.Queue(r.sql, r.destination, ids, seqs, r.statuses, r.action), &changed)
-		b.Queue(`NOTIFY ` + doorbellChannel)
+		r.store.db.ring(b)
 	})
 	return changed, err
 }

@@ -12,7 +12,7 @@ func TestLookingForASetbackReadsNoBacklog(t *testing.T) {
 	t.Parallel()
 	db, floors := renamedOutbox(t), ZeroFloors()
 	_, seqs, generations := columns(floors[:])
-	exec := func(sql string) { must(db.pool.Exec(t.Context(), db.bind(sql)))(t) }
+	exec := func(sql string) { run(t, db, db.bind(sql)) }
 	exec(`ANALYZE outbox.messages`)
 	exec(`INSERT INTO outbox.messages (topic, key, status) SELECT 't', n, ('{pending,held}'::text[])[n % 2 + 1] FROM generate_series(1, 10000) n`)
 	const fetchedSQL = `SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relid = 'outbox.messages'::regclass`
