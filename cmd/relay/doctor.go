@@ -48,19 +48,22 @@ func doctorCommand() *cobra.Command {
 func examine(ctx context.Context, topics []string) []sinks.Finding {
 	var database databaseSettings
 	var receiving receiveSettings
-	settings := newRunSettings()
-	problems, settingsErr, receivingErr := config.Load(&database), config.Load(settings), config.Load(&receiving)
+	destinations, settingsErr := loadDestinations()
+	problems, receivingErr := config.Load(&database), config.Load(&receiving)
 	address, _ := databaseAddress(&database.URL) // Load has reported this error
 	receives := receiving.Source.IsSet()
-	sends := settings.Sink.IsSet() || !receives && !doctor.HasOnlyInbox(ctx, address)
+	hasSink := slices.ContainsFunc(destinations, func(d destination) bool { return d.Sink.IsSet() })
+	sends := hasSink || !receives && !doctor.HasOnlyInbox(ctx, address)
 
 	var findings []sinks.Finding
 	if sends {
-		if !settings.Sink.IsSet() {
+		if !hasSink {
 			settingsErr = fmt.Errorf("%w; or, to check `relay receive`, set RELAY_SOURCE", settingsErr)
 		}
-		found, err := examineRelay(ctx, address, settings, settingsErr == nil, topics)
-		findings, problems = found, errors.Join(problems, settingsErr, err)
+		for _, d := range destinations {
+			found, err := examineRelay(ctx, address, d, settingsErr == nil, topics)
+			findings, problems = append(findings, found...), distinct(problems, settingsErr, err)
+		}
 	}
 	if receives || !sends {
 		patient := doctor.InboxPatient{Database: address, Consumer: receiving.Consumer.Value, MaxWaiting: receiving.MaxWaiting.Value}
@@ -80,8 +83,8 @@ func examine(ctx context.Context, topics []string) []sinks.Finding {
 }
 
 // examineRelay also returns the mistakes in the sink's variables.
-func examineRelay(ctx context.Context, database outboxdb.Address, settings *runSettings, valid bool, topics []string) ([]sinks.Finding, error) {
-	sink, err := openSink(settings.Sink.Value, slog.New(slog.DiscardHandler))
+func examineRelay(ctx context.Context, database outboxdb.Address, settings destination, valid bool, topics []string) ([]sinks.Finding, error) {
+	sink, err := settings.openSink(slog.New(slog.DiscardHandler))
 	if sink != nil {
 		defer func() { _ = sink.Close() }()
 		if valid {
@@ -104,7 +107,7 @@ func checkSettings(problems error) (findings []sinks.Finding) {
 			add(sinks.Failure, problem, "Correct it in the environment. `relay run --help` describes each variable.")
 		}
 	}
-	for _, stranger := range config.Strangers(sections()...) {
+	for _, stranger := range strangers() {
 		add(sinks.Warning, stranger.Name+" is unknown, and ignored", "Remove it, or rename it if you meant "+stranger.Nearest+".")
 	}
 	if findings == nil {

@@ -26,14 +26,14 @@ type httpSettings struct {
 	Addr config.Address `envconfig:"RELAY_HTTP_ADDR" default:"127.0.0.1:9464" desc:"Serves the dashboard, /metrics, /healthz and /readyz. Use :9464 for all interfaces."`
 }
 
-// daemon is a relay or a receiver.
-type daemon interface {
+// service is a relay or a receiver.
+type service interface {
 	Live() error
 	Ready() error
 }
 
 // routes answers probes and scrapes under any host name. The dashboard checks its own.
-func routes(d daemon, dashboard http.Handler, metrics ...prometheus.Collector) http.Handler {
+func routes(d service, dashboard http.Handler, metrics ...prometheus.Collector) http.Handler {
 	b := readBuild()
 	buildInfo := prometheus.NewGauge(prometheus.GaugeOpts{
 		Name:        "outbox_relay_build_info",
@@ -119,7 +119,7 @@ func (s *dashboardSettings) token() (string, error) {
 }
 
 // start records the charts' history until the context ends, and returns the pages.
-func (s *dashboardSettings) start(ctx context.Context, database *databaseSettings, run *runSettings,
+func (s *dashboardSettings) start(ctx context.Context, database *databaseSettings, schema string, run *runSettings,
 	engine dashboard.Engine, log *slog.Logger,
 ) (http.Handler, error) {
 	// The pool lasts as long as the process: closing it would make a shutdown wait for a slow page.
@@ -130,7 +130,7 @@ func (s *dashboardSettings) start(ctx context.Context, database *databaseSetting
 	board := dashboard.New(dashboard.Config{
 		Destination: run.Destination.Value, Sink: run.Sink.Value,
 		Retains: run.Retention.Word == "forever" || run.Retention.Value >= time.Minute,
-		Engine:  engine, Admin: admin.New(outboxdb.New(pool, outboxdb.DefaultSchema)), Token: s.token, Hosts: s.Hosts.Value, Log: log,
+		Engine:  engine, Admin: admin.New(outboxdb.New(pool, schema)), Token: s.token, Hosts: s.Hosts.Value, Log: log,
 	})
 	go board.Record(ctx)
 	return board.Handler(), nil

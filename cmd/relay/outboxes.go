@@ -2,7 +2,6 @@ package main
 
 import (
 	"errors"
-	"fmt"
 	"strings"
 
 	"github.com/outboxrelay/outbox-relay/internal/config"
@@ -11,17 +10,14 @@ import (
 )
 
 type outboxSettings struct {
-	Schemas        config.List `envconfig:"RELAY_SCHEMA" default:"outbox" expect:"names, in which * matches anything" desc:"The outbox's schema, or several. A pattern takes only schemas that hold an outbox."`
-	Databases      config.List `envconfig:"RELAY_DATABASES" expect:"names, in which * matches anything" desc:"The databases on each server. Unset, only the one in its address. A pattern takes only databases that hold an outbox."`
+	Schemas        config.List `envconfig:"RELAY_SCHEMA" form:"names" default:"outbox" expect:"names, in which * matches anything" desc:"The outbox's schema, or several. A pattern takes only schemas that hold an outbox."`
+	Databases      config.List `envconfig:"RELAY_DATABASES" form:"names" expect:"names, in which * matches anything" desc:"The databases on each server. Unset, only the one in its address. A pattern takes only databases that hold an outbox."`
 	ShardsFile     config.Text `envconfig:"RELAY_SHARDS_FILE" expect:"the path of a file" desc:"Further servers, one name=URL a line. It is read again when it changes."`
 	MaxConnections config.Int  `envconfig:"RELAY_MAX_CONNECTIONS" min:"2" max:"10000" desc:"The most connections to each server, whatever they are for. Unset, it is 20 when there are several outboxes."`
 }
 
 func (s *outboxSettings) Check() error {
 	var problems []error
-	if len(s.Schemas.Value) == 0 {
-		problems = append(problems, fmt.Errorf("%s has no name in it: expected one, or leave it unset", s.Schemas.Name()))
-	}
 	for _, name := range s.Schemas.Value {
 		if !strings.Contains(name, "*") {
 			problems = append(problems, blame(s.Schemas.Name(), pgschema.Check(name)))

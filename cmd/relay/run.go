@@ -29,39 +29,52 @@ func runCommand() *cobra.Command {
 
 func run(ctx context.Context) error {
 	var database databaseSettings
+	var where outboxSettings
 	var board dashboardSettings
 	var web httpSettings
-	settings := newRunSettings()
 	log, logErr := startLog()
-	settingsErr := config.Load(&database, settings, &board, &web)
-	sink, sinkErr := openSink(settings.Sink.Value, log)
-	if sink != nil {
-		defer func() { _ = sink.Close() }()
-	}
-	if err := mistakes(settingsErr, sinkErr, logErr); err != nil {
+	databaseErr := config.Load(&database, &where)
+	destinations, destinationsErr := loadDestinations()
+	opened, closeSinks, sinksErr := openSinks(destinations, log)
+	defer closeSinks()
+	if err := mistakes(databaseErr, destinationsErr, config.Load(&board, &web), sinksErr, logErr); err != nil {
 		return err
+	}
+	for _, doubt := range destinationDoubts(destinations) {
+		log.Warn(doubt)
 	}
 
-	engineConfig, err := settings.engineConfig(&database)
-	if err != nil {
-		return err
-	}
-	formatted, err := settings.formatted(sink)
-	if err != nil {
-		return err
-	}
-	traced, flush := tracing.Start(ctx, formatted, tracing.Service{Version: readBuild().Version, Sink: settings.Sink.Value, Destination: settings.Destination.Value}, log)
+	traced, flush := tracing.Start(ctx, readBuild().Version, log)
 	defer flush()
-	engineConfig.Sink, engineConfig.Logger = traced, log
-	relay, err := engine.New(engineConfig)
+	var configs []engine.Config
+	for i, d := range destinations {
+		c, configErr := d.engineConfig(&database)
+		sink, formatErr := d.formatted(opened[i])
+		if err := errors.Join(configErr, formatErr); err != nil {
+			return err
+		}
+		c.Sink, c.Logger = traced(sink, d.Sink.Value, c.Destination), log
+		configs = append(configs, c)
+	}
+	selection, err := where.selection(&database)
+	if err != nil {
+		return err
+	}
+	if selection.Several() || len(selection.Databases) > 0 || where.MaxConnections.IsSet() || len(configs) > 1 {
+		return errors.New("this build serves one destination of one outbox")
+	}
+	configs[0].Schema = selection.Schemas[0]
+	relay, err := engine.New(configs[0])
 	if err != nil {
 		return err
 	}
 	defer relay.Close()
 
-	log.Info("starting", "version", readBuild().Version, "sink", settings.Sink.Value, "destination", settings.Destination.Value)
+	for _, d := range destinations {
+		log.Info("starting", "version", readBuild().Version, "sink", d.Sink.Value, "destination", d.Destination.Value)
+	}
 	if web.Addr.Value != "" {
-		pages, err := board.start(ctx, &database, settings, relay, log)
+		pages, err := board.start(ctx, &database, configs[0].Schema, destinations[0].runSettings, relay, log)
 		if err != nil {
 			return err
 		}
@@ -77,13 +90,13 @@ func run(ctx context.Context) error {
 
 type runSettings struct {
 	Sink        config.Choice `envconfig:"RELAY_SINK" needed:"true" desc:"Where messages go. It has no default, so that a stray start cannot drain an outbox."`
-	Destination config.Text   `envconfig:"RELAY_DESTINATION" default:"default" expect:"a name" max:"255" desc:"The relay sends the rows whose destination column is exactly this."`
+	Destination config.Text   `envconfig:"RELAY_DESTINATION" scope:"process" default:"default" expect:"a name" max:"255" desc:"The relay sends the rows whose destination column is exactly this."`
 
 	Format      config.Choice `envconfig:"RELAY_FORMAT" default:"raw" oneof:"raw,cloudevents,cloudevents-json" desc:"Send the payload alone, or a CloudEvent in binary or structured mode."`
 	EventSource config.Text   `envconfig:"RELAY_CLOUDEVENTS_SOURCE" default:"/outbox" expect:"a URI reference" max:"1024" desc:"The source attribute of CloudEvents."`
 
 	Notify       config.Bool     `envconfig:"RELAY_NOTIFY" default:"true" desc:"Wake on LISTEN/NOTIFY. When false, the relay only polls."`
-	ListenURL    config.Secret   `envconfig:"RELAY_LISTEN_DATABASE_URL" form:"postgres" expect:"a PostgreSQL URL or keyword=value string" desc:"A direct address for LISTEN, when RELAY_DATABASE_URL is a pooler."`
+	ListenURL    config.Secret   `envconfig:"RELAY_LISTEN_DATABASE_URL" scope:"process" form:"postgres" expect:"a PostgreSQL URL or keyword=value string" desc:"A direct address for LISTEN, when RELAY_DATABASE_URL is a pooler."`
 	PollInterval config.Duration `envconfig:"RELAY_POLL_INTERVAL" default:"1s" min:"1ms" max:"1d" desc:"The longest idle wait, with or without notifications."`
 
 	Workers    config.Int  `envconfig:"RELAY_WORKERS" default:"4" min:"1" max:"32" desc:"Batches in flight at once. Each uses a database connection."`
@@ -91,7 +104,7 @@ type runSettings struct {
 	BatchBytes config.Size `envconfig:"RELAY_BATCH_BYTES" default:"4MiB" min:"1KiB" max:"1GiB" desc:"The most bytes in a batch. A larger row goes alone."`
 	RateLimit  config.Int  `envconfig:"RELAY_RATE_LIMIT" default:"0" min:"0" max:"100000000" desc:"The most messages that each relay publishes in a second, or 0 for no limit."`
 
-	Delivery    config.Choice   `envconfig:"RELAY_DELIVERY" default:"at-least-once" oneof:"at-least-once,at-most-once" desc:"With at-most-once a row has one try, and any failure loses it. The destination default refuses that."`
+	Delivery    config.Choice   `envconfig:"RELAY_DELIVERY" scope:"own" default:"at-least-once" oneof:"at-least-once,at-most-once" desc:"With at-most-once a row has one try, and any failure loses it. The destination default refuses that."`
 	MaxAttempts config.Int      `envconfig:"RELAY_MAX_ATTEMPTS" default:"20" min:"1" max:"1000000000" desc:"Refusals that make a message dead. An outage costs none."`
 	RetryMin    config.Duration `envconfig:"RELAY_RETRY_MIN" default:"1s" min:"1ms" max:"30d" desc:"The wait after a first refusal. It then doubles, with jitter."`
 	RetryMax    config.Duration `envconfig:"RELAY_RETRY_MAX" default:"5m" min:"1ms" max:"30d" desc:"The longest wait between attempts."`
@@ -117,10 +130,6 @@ func (s *runSettings) Check() (err error) {
 	}
 	if _, formatErr := s.formatted(nil); formatErr != nil && s.EventSource.Value != "" {
 		err = errors.Join(err, fmt.Errorf("%s: %w", s.EventSource.Name(), formatErr))
-	}
-	if s.atMostOnce() && s.Destination.Value == "default" {
-		err = errors.Join(err, fmt.Errorf("%s is at-most-once, which can lose messages: expected a %s of its own, not default",
-			s.Delivery.Name(), s.Destination.Name()))
 	}
 	return err
 }

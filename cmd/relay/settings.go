@@ -17,6 +17,7 @@ func sections() []config.Section {
 		{Title: "Database", Group: &databaseSettings{}},
 		{Title: "Outboxes", Group: &outboxSettings{}},
 		{Title: "Relay", Group: newRunSettings()},
+		{Title: "Destinations", Group: &destinationSettings{}},
 		{Title: "For relay receive", Group: &receiveSettings{}},
 		{Title: "HTTP", Group: &httpSettings{}},
 		{Title: "Dashboard", Group: &dashboardSettings{}},
@@ -46,7 +47,7 @@ func startLog() (*slog.Logger, error) {
 	if s.Format.Value == "json" {
 		log = slog.New(slog.NewJSONHandler(os.Stderr, options))
 	}
-	for _, stranger := range config.Strangers(sections()...) {
+	for _, stranger := range strangers() {
 		log.Warn("ignoring an unknown variable", "name", stranger.Name, "did_you_mean", stranger.Nearest)
 	}
 	return log, err

@@ -63,8 +63,9 @@ func TestSinkMistakesNameTheVariableAndNoSecret(t *testing.T) {
 		{"kafka", "KAFKA_SASL_PASSWORD_FILE=hunter2", "RELAY_KAFKA_SASL_PASSWORD_FILE: expected the path of a readable file"},
 	} {
 		t.Run(c.sink, func(t *testing.T) {
-			setenv(t, c.entries)
-			_, err := openSink(c.sink, slog.Default())
+			setenv(t, "SINK="+c.sink+" "+c.entries)
+			all, _ := loadDestinations()
+			_, err := all[0].openSink(slog.Default())
 			require.ErrorContains(t, err, c.want, c.entries)
 			assert.NotContains(t, err.Error(), "hunter2")
 		})

@@ -15,7 +15,7 @@ import (
 )
 
 type kafkaSettings struct {
-	Brokers         config.List   `envconfig:"RELAY_KAFKA_BROKERS" needed:"true" expect:"host:port addresses" desc:"Brokers from which to learn the cluster."`
+	Brokers         config.List   `envconfig:"RELAY_KAFKA_BROKERS" scope:"address" needed:"true" expect:"host:port addresses" desc:"Brokers from which to learn the cluster."`
 	Compression     config.Choice `envconfig:"RELAY_KAFKA_COMPRESSION" oneof:"none,gzip,snappy,lz4,zstd" desc:"How record batches are compressed. Unset, they are not, except that a record which is too large otherwise goes with snappy."`
 	MaxMessageBytes config.Size   `envconfig:"RELAY_KAFKA_MAX_MESSAGE_BYTES" default:"1048588" min:"1KiB" max:"100MiB" desc:"The largest record, before compression. The default is a broker's own."`
 	MaxRequestBytes config.Size   `envconfig:"RELAY_KAFKA_MAX_REQUEST_BYTES" default:"100MiB" min:"2KiB" max:"100MiB" desc:"The largest request to a broker, with the batches of all its partitions. The default is a broker's own."`
@@ -23,12 +23,12 @@ type kafkaSettings struct {
 
 	TLS      config.Bool `envconfig:"RELAY_KAFKA_TLS" desc:"Encrypt connections. Unset, it is true when a TLS file is given."`
 	CAFile   config.Text `envconfig:"RELAY_KAFKA_TLS_CA_FILE" expect:"the path of a PEM file" desc:"Authorities to trust in place of the system's."`
-	CertFile config.Text `envconfig:"RELAY_KAFKA_TLS_CERT_FILE" expect:"the path of a PEM file" desc:"The client certificate."`
-	KeyFile  config.Text `envconfig:"RELAY_KAFKA_TLS_KEY_FILE" expect:"the path of a PEM file" desc:"The client certificate's key."`
+	CertFile config.Text `envconfig:"RELAY_KAFKA_TLS_CERT_FILE" scope:"login" expect:"the path of a PEM file" desc:"The client certificate."`
+	KeyFile  config.Text `envconfig:"RELAY_KAFKA_TLS_KEY_FILE" scope:"login" expect:"the path of a PEM file" desc:"The client certificate's key."`
 
-	Mechanism config.Choice `envconfig:"RELAY_KAFKA_SASL_MECHANISM" oneof:"plain,scram-sha-256,scram-sha-512" desc:"How to log in. Unset, there is no login."`
-	Username  config.Secret `envconfig:"RELAY_KAFKA_SASL_USERNAME" expect:"a user name" desc:"Required with a SASL mechanism."`
-	Password  config.Secret `envconfig:"RELAY_KAFKA_SASL_PASSWORD" expect:"a password" desc:"Required with a SASL mechanism."`
+	Mechanism config.Choice `envconfig:"RELAY_KAFKA_SASL_MECHANISM" scope:"login" oneof:"plain,scram-sha-256,scram-sha-512" desc:"How to log in. Unset, there is no login."`
+	Username  config.Secret `envconfig:"RELAY_KAFKA_SASL_USERNAME" scope:"login" expect:"a user name" desc:"Required with a SASL mechanism."`
+	Password  config.Secret `envconfig:"RELAY_KAFKA_SASL_PASSWORD" scope:"login" expect:"a password" desc:"Required with a SASL mechanism."`
 }
 
 var brokerAddress = regexp.MustCompile(`^([\w.-]+|\[[\w:.%]+\])(:\d{1,5})?$`)
@@ -74,5 +74,5 @@ func (s *kafkaSettings) open(log *slog.Logger) (sinks.Sink, error) {
 		Credentials:     login.Credentials,
 		Logger:          log,
 	})
-	return sink, blame("RELAY_KAFKA_*", err)
+	return sink, blame(config.Sources(s, "RELAY_KAFKA_*"), err)
 }

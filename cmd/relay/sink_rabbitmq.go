@@ -14,13 +14,13 @@ import (
 )
 
 type rabbitMQSettings struct {
-	URL           config.Secret `envconfig:"RELAY_RABBITMQ_URL" needed:"true" expect:"amqp:// or amqps:// URLs, separated by commas" desc:"The nodes to try."`
+	URL           config.Secret `envconfig:"RELAY_RABBITMQ_URL" scope:"address" needed:"true" expect:"amqp:// or amqps:// URLs, separated by commas" desc:"The nodes to try."`
 	Exchange      config.Text   `envconfig:"RELAY_RABBITMQ_EXCHANGE" default:"outbox" expect:"a name" max:"255" desc:"For rows that name no exchange. Only outbox is declared when missing; amq.default is the default exchange."`
 	AllowUnrouted config.List   `envconfig:"RELAY_RABBITMQ_ALLOW_UNROUTED" expect:"topic patterns such as audit.#" desc:"Topics that count as sent when no queue is bound to them."`
 
 	CAFile   config.Text `envconfig:"RELAY_RABBITMQ_TLS_CA_FILE" expect:"the path of a PEM file" desc:"Authorities to trust for amqps:// in place of the system's."`
-	CertFile config.Text `envconfig:"RELAY_RABBITMQ_TLS_CERT_FILE" expect:"the path of a PEM file" desc:"The client certificate."`
-	KeyFile  config.Text `envconfig:"RELAY_RABBITMQ_TLS_KEY_FILE" expect:"the path of a PEM file" desc:"The client certificate's key."`
+	CertFile config.Text `envconfig:"RELAY_RABBITMQ_TLS_CERT_FILE" scope:"login" expect:"the path of a PEM file" desc:"The client certificate."`
+	KeyFile  config.Text `envconfig:"RELAY_RABBITMQ_TLS_KEY_FILE" scope:"login" expect:"the path of a PEM file" desc:"The client certificate's key."`
 }
 
 func (s *rabbitMQSettings) Check() error {
@@ -65,5 +65,5 @@ func (s *rabbitMQSettings) open(log *slog.Logger) (sinks.Sink, error) {
 		TLS:           tlsConfig,
 		Logger:        log,
 	})
-	return sink, blame("RELAY_RABBITMQ_*", err)
+	return sink, blame(config.Sources(s, "RELAY_RABBITMQ_*"), err)
 }

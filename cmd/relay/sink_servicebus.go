@@ -12,8 +12,8 @@ import (
 )
 
 type serviceBusSettings struct {
-	ConnectionString config.Secret `envconfig:"RELAY_SERVICEBUS_CONNECTION_STRING" expect:"a connection string" desc:"The namespace and its key. It is read once, at the start."`
-	Namespace        config.Text   `envconfig:"RELAY_SERVICEBUS_NAMESPACE" expect:"a host such as shop.servicebus.windows.net" desc:"In place of a connection string, to log in with an Azure identity."`
+	ConnectionString config.Secret `envconfig:"RELAY_SERVICEBUS_CONNECTION_STRING" scope:"address,login" expect:"a connection string" desc:"The namespace and its key. It is read once, at the start."`
+	Namespace        config.Text   `envconfig:"RELAY_SERVICEBUS_NAMESPACE" scope:"address,login" expect:"a host such as shop.servicebus.windows.net" desc:"In place of a connection string, to log in with an Azure identity."`
 	Entity           config.Text   `envconfig:"RELAY_SERVICEBUS_ENTITY" expect:"a queue's or topic's name" desc:"The entity for every message. Unset, each topic is the name of one."`
 }
 
@@ -35,5 +35,5 @@ func (s *serviceBusSettings) open(*slog.Logger) (_ sinks.Sink, err error) {
 		}
 	}
 	sink, err := servicebus.New(cfg)
-	return sink, blame("RELAY_SERVICEBUS_*", err)
+	return sink, blame(config.Sources(s, "RELAY_SERVICEBUS_*"), err)
 }

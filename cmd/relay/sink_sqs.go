@@ -20,9 +20,9 @@ import (
 type sqsSettings struct {
 	Region    config.Text   `envconfig:"RELAY_SQS_REGION" needed:"true" expect:"a region such as eu-west-1" desc:"Where the queues are."`
 	Queue     config.Text   `envconfig:"RELAY_SQS_QUEUE" expect:"a queue's name or URL" desc:"The queue for every message. Unset, each topic is the name of a queue."`
-	Endpoint  config.Text   `envconfig:"RELAY_SQS_ENDPOINT" expect:"an https:// or http:// URL" desc:"In place of the region's own, for a VPC endpoint or an emulator."`
-	KeyID     config.Secret `envconfig:"RELAY_SQS_ACCESS_KEY_ID" expect:"an access key id" desc:"Unset, the AWS SDK looks for credentials in its usual places, such as a role."`
-	SecretKey config.Secret `envconfig:"RELAY_SQS_SECRET_ACCESS_KEY" expect:"a secret access key" desc:"Required with an access key id."`
+	Endpoint  config.Text   `envconfig:"RELAY_SQS_ENDPOINT" scope:"address" expect:"an https:// or http:// URL" desc:"In place of the region's own, for a VPC endpoint or an emulator."`
+	KeyID     config.Secret `envconfig:"RELAY_SQS_ACCESS_KEY_ID" scope:"login" expect:"an access key id" desc:"Unset, the AWS SDK looks for credentials in its usual places, such as a role."`
+	SecretKey config.Secret `envconfig:"RELAY_SQS_SECRET_ACCESS_KEY" scope:"login" expect:"a secret access key" desc:"Required with an access key id."`
 }
 
 func (s *sqsSettings) Check() error {
@@ -56,5 +56,5 @@ func (s *sqsSettings) open(*slog.Logger) (_ sinks.Sink, err error) {
 		account.BaseEndpoint = &s.Endpoint.Value
 	}
 	sink, err := sqs.New(sqs.Config{AWS: account, Queue: s.Queue.Value})
-	return sink, blame("RELAY_SQS_*", err)
+	return sink, blame(config.Sources(s, "RELAY_SQS_*"), err)
 }

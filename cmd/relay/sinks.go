@@ -32,13 +32,13 @@ type sinkSettings interface {
 	open(log *slog.Logger) (sinks.Sink, error)
 }
 
-// openSink reads only the named sink's variables. For a name that is not in
+// openSink reads only the variables of the destination's kind of sink. For a name that is not in
 // sinkKinds it returns nothing, since loading RELAY_SINK has reported that.
-func openSink(name string, log *slog.Logger) (sinks.Sink, error) {
+func (d destination) openSink(log *slog.Logger) (sinks.Sink, error) {
 	for _, kind := range sinkKinds {
-		if kind.name == name {
+		if kind.name == d.Sink.Value {
 			settings := kind.settings()
-			if err := config.Load(settings); err != nil {
+			if err := d.scope.Load(settings); err != nil {
 				return nil, err
 			}
 			sink, err := settings.open(log)

@@ -14,6 +14,7 @@ import (
 type Section struct {
 	Title string
 	Group any
+	Scope Scope // unless zero, the section has only this scope's own variables
 }
 
 // Description is what there is to say of a variable.
@@ -27,9 +28,12 @@ type Description struct {
 func (s Section) Describe() (all []Description) {
 	for _, f := range fields(s.Group) {
 		v := f.base()
-		names := []string{v.Name()}
+		if s.Scope.prefix != "" && v.is("process") {
+			continue
+		}
+		names := []string{s.Scope.Name(v.Name())}
 		if _, ok := f.(*Secret); ok {
-			names = append(names, v.Name()+fileSuffix)
+			names = append(names, names[0]+fileSuffix)
 		}
 		all = append(all, Description{names, v.required(), v.tag.Get("default"), f.expected(), v.tag.Get("desc")})
 	}

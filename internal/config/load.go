@@ -2,8 +2,8 @@
 //
 // A group of settings is a struct whose fields have this package's types, such
 // as [Int] and [Secret]. Their tags are the one source for parsing, --help and
-// the docs: envconfig (the full name), desc, default, needed, and the tags
-// that each type names.
+// the docs: envconfig (the full name), desc, default, needed, scope (see
+// [Scope]), and the tags that each type names.
 //
 // Left to itself, envconfig stops at the first mistake, prints the value in
 // its error, and takes an empty value for a set one. So these types only keep
@@ -24,12 +24,16 @@ import (
 // Load fills the groups, which are pointers to structs, and reports all their
 // mistakes together, one a line. A group may have a method Check() error for
 // rules between its variables; a variable that failed has its zero Value there.
-func Load(groups ...any) error {
+func Load(groups ...any) error { return Scope{}.Load(groups...) }
+
+// Load is the function [Load], with the scope's own variables ahead of the plain ones.
+func (s Scope) Load(groups ...any) error {
 	var problems []error
 	for _, group := range groups {
 		if err := envconfig.Process("", group); err != nil {
 			return err
 		}
+		s.choose(fields(group))
 		for _, f := range fields(group) {
 			problems = append(problems, load(f))
 		}
@@ -58,6 +62,8 @@ func load(f field) error {
 		}
 	}
 	switch {
+	case !v.IsSet() && v.required() && v.unsetToo != "":
+		return fmt.Errorf("%s is not set, nor is %s: expected %s", v.unsetToo, v.Name(), f.expected())
 	case !v.IsSet() && v.required():
 		return fmt.Errorf("%s is not set: expected %s", v.Name(), f.expected())
 	case v.text == "" || f.parse(v.text):
@@ -83,6 +89,9 @@ type variable struct {
 	tag  reflect.StructTag
 	text string
 	file string // a Secret's NAME_FILE
+
+	own      string // its name in a Scope, if it is read from there
+	unsetToo string // that name, if neither form is set
 }
 
 // Decode implements envconfig.Decoder.
@@ -91,8 +100,8 @@ func (v *variable) Decode(text string) error {
 	return nil
 }
 
-// Name returns the variable's name in the environment.
-func (v *variable) Name() string { return v.tag.Get("envconfig") }
+// Name returns the name that the variable is read from.
+func (v *variable) Name() string { return cmp.Or(v.own, v.plainName()) }
 
 // IsSet reports whether the variable has a value or a default, good or bad.
 func (v *variable) IsSet() bool { return v.text != "" || v.file != "" }

@@ -39,15 +39,24 @@ func (t *Text) parse(text string) bool {
 	return true
 }
 
-// List is texts with commas between them. Tag: expect, which describes them.
+// List is texts with commas between them. Tags: expect, which describes them,
+// and form, which is "names" if each must pass for a [Text], with its tag max.
 type List struct {
 	variable
 	Value []string
 }
 
-func (l *List) expected() string { return l.tag.Get("expect") + ", separated by commas" }
+func (l *List) expected() string {
+	return (&Text{variable: l.variable}).expected() + ", separated by commas"
+}
 
 func (l *List) parse(text string) bool {
+	if l.tag.Get("form") == "names" {
+		names, one := Split(text), Text{variable: l.variable}
+		if len(names) == 0 || strings.Contains(text, " #") || slices.ContainsFunc(names, func(name string) bool { return !one.parse(name) }) {
+			return false
+		}
+	}
 	l.Value = Split(text)
 	return len(l.Value) > 0 || !l.required()
 }

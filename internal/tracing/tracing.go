@@ -30,15 +30,14 @@ const (
 	flushTimeout = 1500 * time.Millisecond
 )
 
-// Service describes the relay in its spans.
-type Service struct {
-	Version, Sink, Destination string
-}
+// Wrapper returns the sink to use for a destination, which is the same one while
+// tracing is off. The system is the kind of sink.
+type Wrapper func(sink sinks.Sink, system, destination string) sinks.Sink
 
-// Start returns the sink to use, which is the same one while tracing is off,
+// Start returns the wrapper for all of a process's sinks,
 // and a function that sends the last spans. As the OpenTelemetry specification
 // asks, a bad setting is a warning: it must not stop messages.
-func Start(ctx context.Context, sink sinks.Sink, service Service, log *slog.Logger) (_ sinks.Sink, flush func()) {
+func Start(ctx context.Context, version string, log *slog.Logger) (_ Wrapper, flush func()) {
 	target, err := readTarget()
 	var exporter sdktrace.SpanExporter
 	if target != nil {
@@ -50,19 +49,22 @@ func Start(ctx context.Context, sink sinks.Sink, service Service, log *slog.Logg
 		log.Warn("tracing is off", "error", err)
 	}
 	if target == nil || err != nil {
-		return sink, func() {}
+		return func(sink sinks.Sink, _, _ string) sinks.Sink { return sink }, func() {}
 	}
 
 	// On an error, this still holds what could be read.
 	about, err := resource.New(ctx,
-		resource.WithAttributes(attribute.String("service.name", "outbox-relay"), attribute.String("service.version", service.Version)),
+		resource.WithAttributes(attribute.String("service.name", "outbox-relay"), attribute.String("service.version", version)),
 		resource.WithTelemetrySDK(), resource.WithFromEnv())
 	if err != nil {
 		otel.Handle(err)
 	}
 	provider := sdktrace.NewTracerProvider(sdktrace.WithBatcher(exporter), sdktrace.WithResource(about))
 	log.Info("tracing is on", "protocol", target.protocol)
-	return wrap(sink, provider.Tracer(scope), service.Sink, service.Destination), func() {
+	traced := func(sink sinks.Sink, system, destination string) sinks.Sink {
+		return wrap(sink, provider.Tracer(scope), system, destination)
+	}
+	return traced, func() {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), flushTimeout)
 		defer cancel()
 		if err := provider.Shutdown(ctx); err != nil {

@@ -62,7 +62,8 @@ func TestOffMeansTheSameSink(t *testing.T) {
 		environment(t, entries)
 		var log strings.Builder
 		sink := stdout.New(io.Discard)
-		got, _ := Start(t.Context(), sink, Service{}, slog.New(slog.NewTextHandler(&log, nil)))
+		traced, _ := Start(t.Context(), "", slog.New(slog.NewTextHandler(&log, nil)))
+		got := traced(sink, "", "")
 		require.Same(t, sink, got, entries)
 		require.Contains(t, log.String(), warning)
 		require.Equal(t, warning == "", log.Len() == 0)
