@@ -12,11 +12,14 @@ import (
 	"github.com/agnivade/levenshtein"
 
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
+	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
 // Admin adds plans, statuses and stories to a Store. It is safe for concurrent use.
 type Admin struct {
 	outboxdb.Store
+	// Outbox is its name if it is one of several, and empty if not. Results and advice carry it.
+	Outbox string
 	// patience is how long a replay waits for a chunk that does not move.
 	patience time.Duration
 }
@@ -24,6 +27,22 @@ type Admin struct {
 // New does not connect. Each call uses one connection at a time.
 func New(db *outboxdb.DB) *Admin {
 	return &Admin{Store: db.Store(), patience: time.Minute}
+}
+
+// Named is New for an outbox that is one of several.
+func Named(db *outboxdb.DB, outbox string) *Admin {
+	a := New(db)
+	a.Outbox = outbox
+	return a
+}
+
+// Command spells a command for an operator to paste. The arguments are quoted
+// already, and the outbox is empty unless there are several.
+func Command(outbox, arguments string) string {
+	if outbox == "" {
+		return "relay " + arguments
+	}
+	return "relay " + arguments + " --outbox " + term.Word(outbox)
 }
 
 // Nearest returns the other name that this one may be a misspelling of, or "".

@@ -37,7 +37,7 @@ func (a *Admin) Apply(ctx context.Context, p *Plan, by outboxdb.Operator, option
 		return Result{}, err
 	}
 	destinations := slices.Sorted(maps.Keys(p.targets))
-	w := &work{verb: p.Verb, options: options, patience: a.patience}
+	w := &work{outbox: a.Outbox, verb: p.Verb, options: options, patience: a.patience}
 	carryOut := w.change
 	if p.Verb == outboxdb.Replay {
 		carryOut = w.replay
@@ -59,6 +59,7 @@ func (a *Admin) Apply(ctx context.Context, p *Plan, by outboxdb.Operator, option
 
 // work is a plan being carried out.
 type work struct {
+	outbox   string
 	verb     outboxdb.Verb
 	options  Options
 	patience time.Duration
@@ -141,14 +142,15 @@ func (w *work) awaitSent(ctx context.Context, chunk []outboxdb.Target) error {
 		case err != nil:
 			return err
 		case dead > 0:
-			return fmt.Errorf("the broker refused %s, now dead; `relay list --status dead` says why", term.Plural(dead, "replayed message"))
+			return fmt.Errorf("the broker refused %s, now dead; `%s` says why",
+				term.Plural(dead, "replayed message"), Command(w.outbox, "list --status dead"))
 		case waiting == 0:
 			return nil
 		case waiting < least:
 			least, moved = waiting, time.Now()
 		case time.Since(moved) > w.patience:
-			return fmt.Errorf("%s did not leave within %s, and will go when the relays can send; `relay status` says why",
-				term.Plural(waiting, "replayed message"), term.Duration(w.patience))
+			return fmt.Errorf("%s did not leave within %s, and will go when the relays can send; `%s` says why",
+				term.Plural(waiting, "replayed message"), term.Duration(w.patience), Command(w.outbox, "status"))
 		}
 	}
 }

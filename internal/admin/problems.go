@@ -22,8 +22,8 @@ func hazardProblems(hazards []outboxdb.Hazard) []Problem {
 }
 
 // retryProblems tells of the retrying rows whose attempts stand still.
-func retryProblems(destination string, m *outboxdb.Measure) (problems []Problem) {
-	list := "`relay list --destination " + term.Word(destination) + " --status retrying`"
+func retryProblems(outbox, destination string, m *outboxdb.Measure) (problems []Problem) {
+	list := "`" + Command(outbox, "list --destination "+term.Word(destination)+" --status retrying") + "`"
 	count := func(n int64) outboxdb.Count { return outboxdb.Count{N: n, Capped: m.Counts["retrying"].Capped} }
 	if n := m.Retries.AwaitingRoute; n > 0 {
 		problems = append(problems, Problem{"no_route", fmt.Sprintf("%s waiting for a missing route", count(n)),

@@ -56,7 +56,7 @@ type rig struct {
 
 func newRig(t testing.TB) *rig {
 	url := testenv.SharedPostgres(t).NewOutbox(t)
-	return &rig{Admin: New(openPool(t, url, 2)), t: t, url: url, db: openPool(t, url, 4), arrived: map[string][]int{}}
+	return &rig{Admin: New(outboxdb.New(openPool(t, url, 2), outboxdb.DefaultSchema)), t: t, url: url, db: openPool(t, url, 4), arrived: map[string][]int{}}
 }
 
 // openPool sends statements as the commands do.

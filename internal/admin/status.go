@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -22,6 +23,7 @@ type Overview struct {
 
 // Status is the state of one destination.
 type Status struct {
+	Outbox      string                    `json:"outbox,omitempty"`
 	Destination string                    `json:"destination"`
 	Counts      map[string]outboxdb.Count `json:"counts"` // has each of Statuses
 	// Backlog is the pending, retrying and held rows.
@@ -52,6 +54,20 @@ type Problem struct {
 	Next string `json:"next"` // what to do
 }
 
+// gravity lists the kinds of problem, the least grave first.
+var gravity = []string{"retrying", "pushed_back", "no_route", "paused", "hidden_rows", "dead", "never_served", "no_relay", "stalled", "halted"}
+
+// WorstFirst orders by the gravest problem, then by the longest wait, then by traffic.
+func WorstFirst(x, y Status) int {
+	gravest := func(s Status) (rank int) {
+		for _, p := range s.Problems {
+			rank = max(rank, 1+slices.Index(gravity, p.Kind))
+		}
+		return rank
+	}
+	return cmp.Or(cmp.Compare(gravest(y), gravest(x)), cmp.Compare(y.OldestSeconds, x.OldestSeconds), cmp.Compare(y.InPerSecond, x.InPerSecond))
+}
+
 // Status measures one destination, or all if the name is empty.
 func (a *Admin) Status(ctx context.Context, destination string) (*Overview, error) {
 	if err := outboxdb.CheckText(destination); err != nil {
@@ -77,12 +93,13 @@ func (a *Admin) Status(ctx context.Context, destination string) (*Overview, erro
 	overview.At = now
 	for i, name := range names {
 		s := newStatus(name, &measures[i])
+		s.Outbox = a.Outbox
 		s.findProblems(now, served)
 		hazards := hazardProblems(measures[i].Hazards)
 		if looksEmpty && len(hazards) == 0 {
 			break
 		}
-		s.Problems = append(append(hazards, s.Problems...), retryProblems(name, &measures[i])...)
+		s.Problems = append(append(hazards, s.Problems...), retryProblems(a.Outbox, name, &measures[i])...)
 		overview.Destinations = append(overview.Destinations, s)
 	}
 	return overview, nil
@@ -133,15 +150,15 @@ func (s *Status) findProblems(now time.Time, served []string) {
 	case s.Relays == 0 && waiting && (!sending || s.oldestPending >= stalledAfter/6):
 		add("no_relay", "start `relay run` with RELAY_DESTINATION="+name, "messages wait, and no relay is connected")
 	case s.Paused == nil && s.oldestPending >= stalledAfter && !sending:
-		add("stalled", "the relay's /readyz names the cause; `relay doctor` tests the broker",
+		add("stalled", "the relay's /readyz names the cause; `"+Command(s.Outbox, "doctor")+"` tests the broker",
 			"nothing was sent in the last minute, and a message has waited %s", term.Duration(s.oldestPending))
 	}
 	if s.Paused != nil {
-		add("paused", "relay resume --destination "+name, "paused %s ago %s", term.Duration(now.Sub(s.Paused.At)), s.Paused.By())
+		add("paused", Command(s.Outbox, "resume --destination "+name), "paused %s ago %s", term.Duration(now.Sub(s.Paused.At)), s.Paused.By())
 	}
 	for _, status := range []string{"dead", "retrying"} {
 		if count := s.Counts[status]; count.N > 0 {
-			add(status, "relay list --destination "+name+" --status "+status, "%s %s", count, status)
+			add(status, Command(s.Outbox, "list --destination "+name+" --status "+status), "%s %s", count, status)
 		}
 	}
 }

@@ -17,6 +17,7 @@ import (
 
 // Trace is the story of a message in one destination.
 type Trace struct {
+	Outbox string `json:"outbox,omitempty"`
 	outboxdb.Record
 	// Timeline is what happened, in order, then the steps that have no evidence.
 	Timeline []Event `json:"timeline"`
@@ -39,7 +40,7 @@ func (a *Admin) Trace(ctx context.Context, id, destination string) ([]Trace, err
 	records, err := a.Records(ctx, id, destination)
 	traces := make([]Trace, len(records))
 	for i, record := range records {
-		traces[i].Record = record
+		traces[i].Outbox, traces[i].Record = a.Outbox, record
 		traces[i].tell()
 	}
 	return traces, err
@@ -98,6 +99,7 @@ func (t *Trace) whyUnconfirmed() (why, next string) {
 	if m.Destination != "default" {
 		target += " --destination " + term.Word(m.Destination)
 	}
+	relay := func(arguments string) string { return Command(t.Outbox, arguments) }
 	const unknown = "; an earlier attempt may still have arrived"
 	switch {
 	case m.Status == "sent" && m.SentAt.IsZero():
@@ -109,15 +111,15 @@ func (t *Trace) whyUnconfirmed() (why, next string) {
 	case m.Status == "discarded" || m.Status == "expired":
 		return "it is " + m.Status + unknown, ""
 	case m.Status == "dead" && !m.ExpiresAt.IsZero() && !m.ExpiresAt.After(t.Now):
-		return "it is dead, and past its expiry", "relay discard " + target + " --reason expired"
+		return "it is dead, and past its expiry", relay("discard " + target + " --reason expired")
 	case m.Status == "dead":
-		return "it is dead, and waits for an operator", "mend the cause, then `relay retry " + target + "`; or give it up with `relay discard`"
+		return "it is dead, and waits for an operator", "mend the cause, then `" + relay("retry "+target) + "`; or give it up with `" + relay("discard") + "`"
 	case m.Status == "held" && t.HeldBy != nil:
-		return "it waits behind " + t.HeldBy.ID + ", which is " + t.HeldBy.Status, "relay trace " + t.HeldBy.ID
+		return "it waits behind " + t.HeldBy.ID + ", which is " + t.HeldBy.Status, relay("trace " + t.HeldBy.ID)
 	case t.Paused != nil:
-		return "its destination was paused " + t.Paused.By(), "relay resume --destination " + term.Word(m.Destination)
+		return "its destination was paused " + t.Paused.By(), relay("resume --destination " + term.Word(m.Destination))
 	case t.Relays == 0 && !t.EverServed:
-		return "no relay has ever served its destination", "relay status"
+		return "no relay has ever served its destination", relay("status")
 	case m.Status == "scheduled" && m.DeliverAt.After(t.Now):
 		return "it is not due until " + term.Time(m.DeliverAt), ""
 	case t.Relays == 0:
@@ -125,11 +127,11 @@ func (t *Trace) whyUnconfirmed() (why, next string) {
 	case m.Status == "retrying" && t.RouteDeadline.After(t.Now):
 		return "it waits for its missing route, until " + term.Time(t.RouteDeadline), "create the route, and the relay sends it within seconds"
 	case m.Status == "retrying":
-		return "its next attempt is in " + term.Duration(t.NextAttemptAt.Sub(t.Now)), "mend the cause; `relay retry " + target + "` skips the wait"
+		return "its next attempt is in " + term.Duration(t.NextAttemptAt.Sub(t.Now)), "mend the cause; `" + relay("retry "+target) + "` skips the wait"
 	case m.Status == "held":
 		return "it waits its turn in a key that has been freed", ""
 	}
-	return "it waits for a relay to send it", "if this lasts, the relay's /readyz names the cause and `relay doctor` tests the broker"
+	return "it waits for a relay to send it", "if this lasts, the relay's /readyz names the cause and `" + relay("doctor") + "` tests the broker"
 }
 
 // ConsumerEvents says what the inbox in a consumer's database knows of a
