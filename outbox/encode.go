@@ -20,8 +20,8 @@ const (
 )
 
 // statement takes a JSON array of rows as bytea, the one type that every driver
-// and client encoding passes on alike. Its text never varies, so it takes one
-// place in a statement cache. Volatile functions run in ORDER BY order.
+// and client encoding passes on alike. Its text varies only by schema, so it takes
+// one place in a statement cache. Volatile functions run in ORDER BY order.
 //
 // A database in another encoding cannot hold all text, so there only ASCII
 // goes to the payload column.

@@ -7,6 +7,7 @@
 package outbox
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"errors"
@@ -15,6 +16,8 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/outboxrelay/outbox-relay/internal/pgschema"
 )
 
 // Message is one message to publish. Only Topic is required; an empty string
@@ -75,15 +78,33 @@ type SQLTx interface {
 // that order. One round trip carries up to 5,000 messages or about 8 MiB.
 // After an error, roll tx back.
 func Enqueue(ctx context.Context, tx Tx, messages ...Message) ([]string, error) {
-	return enqueue(withTrace(ctx, messages), func(rows []byte) pgx.Row { return tx.QueryRow(ctx, statement, rows) })
+	return Schema("").Enqueue(ctx, tx, messages...)
 }
 
 // EnqueueSQL is [Enqueue] for database/sql.
 func EnqueueSQL(ctx context.Context, tx SQLTx, messages ...Message) ([]string, error) {
-	return enqueue(withTrace(ctx, messages), func(rows []byte) pgx.Row { return tx.QueryRowContext(ctx, statement, rows) })
+	return Schema("").EnqueueSQL(ctx, tx, messages...)
 }
 
-func enqueue(messages []Message, query func(rows []byte) pgx.Row) ([]string, error) {
+// Schema is the name of an outbox's schema, without quotes. Empty means "outbox".
+type Schema string
+
+// Enqueue is the package's [Enqueue] for the outbox in this schema.
+func (s Schema) Enqueue(ctx context.Context, tx Tx, messages ...Message) ([]string, error) {
+	return s.enqueue(withTrace(ctx, messages), func(sql string, rows []byte) pgx.Row { return tx.QueryRow(ctx, sql, rows) })
+}
+
+// EnqueueSQL is the package's [EnqueueSQL] for the outbox in this schema.
+func (s Schema) EnqueueSQL(ctx context.Context, tx SQLTx, messages ...Message) ([]string, error) {
+	return s.enqueue(withTrace(ctx, messages), func(sql string, rows []byte) pgx.Row { return tx.QueryRowContext(ctx, sql, rows) })
+}
+
+func (s Schema) enqueue(messages []Message, query func(sql string, rows []byte) pgx.Row) ([]string, error) {
+	schema := cmp.Or(string(s), pgschema.Default)
+	if err := pgschema.Check(schema); err != nil {
+		return nil, fmt.Errorf("outbox: %w", err)
+	}
+	bound := pgschema.Binder(schema)(statement)
 	for i, m := range messages {
 		if err := m.checkText(); err != nil {
 			return nil, fmt.Errorf("outbox: message %d of %d: %w", i+1, len(messages), err)
@@ -96,7 +117,7 @@ func enqueue(messages []Message, query func(rows []byte) pgx.Row) ([]string, err
 			return nil, fmt.Errorf("outbox: %w", err)
 		}
 		var joined string
-		if err := query(rows).Scan(&joined); err != nil {
+		if err := query(bound, rows).Scan(&joined); err != nil {
 			// Drivers share no error type, but all pass on the schema's words.
 			if strings.Contains(err.Error(), "already has this dedup_key") {
 				return nil, fmt.Errorf("%w: %w", ErrDedupConflict, err)

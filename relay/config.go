@@ -30,6 +30,8 @@ type Config struct {
 	// supply a rotated password. BeforeListen does the same for connections
 	// to ListenDatabaseURL, when that is set.
 	BeforeConnect, BeforeListen func(context.Context, *pgx.ConnConfig) error
+	// Schema is the name of the outbox's schema, without quotes ("outbox").
+	Schema string
 
 	// Sink takes the messages. The caller closes it after Run returns.
 	Sink sinks.Sink
@@ -80,7 +82,7 @@ type Config struct {
 func (c Config) forEngine() engine.Config {
 	return engine.Config{
 		DatabaseURL: c.DatabaseURL, ListenDatabaseURL: c.ListenDatabaseURL, BeforeConnect: c.BeforeConnect, BeforeListen: c.BeforeListen,
-		Sink: c.Sink, Destination: c.Destination, PollOnly: c.PollOnly, PollInterval: c.PollInterval,
+		Schema: c.Schema, Sink: c.Sink, Destination: c.Destination, PollOnly: c.PollOnly, PollInterval: c.PollInterval,
 		Workers: c.Workers, BatchSize: c.BatchSize, BatchBytes: c.BatchBytes, RateLimit: c.RateLimit,
 		AtMostOnce: c.AtMostOnce, MaxAttempts: c.MaxAttempts, RetryMin: c.RetryMin, RetryMax: c.RetryMax, SkipDead: c.SkipDead,
 		ClaimTimeout: c.ClaimTimeout, ShutdownTimeout: c.ShutdownTimeout, Retention: c.Retention, Logger: c.Logger,

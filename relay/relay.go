@@ -4,6 +4,7 @@
 package relay
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/internal/engine"
 	"github.com/outboxrelay/outbox-relay/internal/metrics"
+	"github.com/outboxrelay/outbox-relay/internal/pgschema"
 )
 
 // Relay serves one destination with one sink.
@@ -21,6 +23,9 @@ type Relay struct {
 
 // New checks the configuration. It does not connect.
 func New(config Config) (*Relay, error) {
+	if err := pgschema.Check(cmp.Or(config.Schema, pgschema.Default)); err != nil {
+		return nil, fmt.Errorf("relay: Config.Schema: %w", err)
+	}
 	e, err := engine.New(config.forEngine())
 	if err != nil {
 		return nil, err

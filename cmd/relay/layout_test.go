@@ -45,7 +45,8 @@ func eachProductFile(t *testing.T, fn func(name string, syntax *ast.File)) {
 func TestPackagesImportOnlyWhatLiesBeneathThem(t *testing.T) {
 	allowed := map[string]string{
 		"cmd/relay":             "internal/ sinks sinks/ outbox inbox inbox/kafka inbox/rabbitmq",
-		"relay":                 "internal/engine internal/metrics sinks",
+		"relay":                 "internal/engine internal/metrics internal/pgschema sinks",
+		"outbox":                "internal/pgschema",
 		"inbox":                 "inbox/internal/ internal/inboxdb internal/inboxmetrics internal/migrate internal/wait sinks",
 		"inbox/":                "inbox inbox/internal/ internal/feed internal/rules internal/wait sinks sinks/rabbitmq",
 		"sinks/":                "sinks sinks/internal/ internal/kafkaauth internal/sinkwrap internal/wait",
@@ -61,7 +62,7 @@ func TestPackagesImportOnlyWhatLiesBeneathThem(t *testing.T) {
 		"internal/outboxdb":     "internal/migrate internal/pgerr internal/pgpool internal/pgschema internal/pgurl internal/rules sinks",
 		"internal/config":       "internal/pgurl",
 		"internal/inboxdb":      "internal/migrate internal/pgerr internal/wait",
-		"internal/migrate":      "migrations internal/pgerr internal/wait",
+		"internal/migrate":      "migrations internal/pgerr internal/pgschema internal/wait",
 		"internal/tracing":      "internal/sinkwrap sinks",
 		"internal/sinkwrap":     "sinks",
 		"internal/rules":        "sinks",
@@ -90,7 +91,7 @@ func TestPackagesImportOnlyWhatLiesBeneathThem(t *testing.T) {
 // Advice that quotes a statement for an operator to run, such as ALTER TABLE, is no SQL of ours.
 func TestSQLLivesWithItsOwner(t *testing.T) {
 	owners := map[string]string{"outbox": "internal/outboxdb/", "inbox": "internal/inboxdb/"}
-	// The producer runs outbox.enqueue in its caller's transaction, and imports nothing of ours.
+	// The producer runs outbox.enqueue in its caller's transaction, and imports no database code of ours.
 	const producer = "outbox/"
 	mayRunSQL := regexp.MustCompile(`^(internal/(outboxdb|inboxdb|migrate)|migrations|outbox)/`)
 	onTable := regexp.MustCompile(`\b(?:FROM|JOIN|INTO|UPDATE|SELECT)\s+(outbox|inbox)\.\w`)

@@ -51,8 +51,12 @@ func SQL(ctx context.Context, db *outboxdb.DB, r Request) (string, error) {
 	if len(destination) > 255 {
 		return "", errors.New("the destination is over the limit of 255 bytes")
 	}
-	// One trigger for each table and destination, within 63 bytes.
-	digest := sha256.Sum256([]byte(t.Name + "\x00" + destination))
+	// One trigger for each table, destination and outbox, within 63 bytes.
+	identity := t.Name + "\x00" + destination
+	if db.Schema() != outboxdb.DefaultSchema {
+		identity += "\x00" + db.Schema()
+	}
+	digest := sha256.Sum256([]byte(identity))
 	name := fmt.Sprintf("%s_to_outbox_%x", strings.ToValidUTF8(t.Name[:min(len(t.Name), 44)], ""), digest[:4])
 	g := trigger{outboxdb.Trigger{
 		Table: t.String(), Name: pgx.Identifier{name}.Sanitize(), Function: pgx.Identifier{t.Schema, name}.Sanitize(),

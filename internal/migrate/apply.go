@@ -2,6 +2,7 @@ package migrate
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"time"
@@ -9,20 +10,27 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/outboxrelay/outbox-relay/internal/pgerr"
+	"github.com/outboxrelay/outbox-relay/internal/pgschema"
 	"github.com/outboxrelay/outbox-relay/internal/wait"
-	"github.com/outboxrelay/outbox-relay/migrations"
 )
+
+// Apply is Target.Apply with the defaults.
+func Apply(ctx context.Context, conn *pgx.Conn, schema string, log *slog.Logger) ([]string, error) {
+	return Target{Schema: schema}.Apply(ctx, conn, Tries, log)
+}
+
+// Tries outlast about a minute of someone else's lock.
+const Tries = 60
 
 // Apply runs the files that the database lacks, each in a transaction of its
 // own, and returns their names. It is safe to repeat and to race. It keeps no
 // state in the session, so conn may lead to a transaction pooler.
-func Apply(ctx context.Context, conn *pgx.Conn, schema string, log *slog.Logger) ([]string, error) {
-	files, err := load(migrations.FS, schema)
-	if err != nil {
-		return nil, err
-	}
-	return applier{conn: conn, schema: schema, log: log, tries: 60, pause: time.Second}.applyAll(ctx, files)
+func (t Target) Apply(ctx context.Context, conn *pgx.Conn, tries int, log *slog.Logger) ([]string, error) {
+	return applier{conn: conn, schema: t.Schema, log: log, tries: tries, pause: time.Second}.applyAll(ctx, t.files())
 }
+
+// Locked reports whether an error came from someone else's lock, so that another try may succeed.
+func Locked(err error) bool { return hasCode(err, lockNotAvailable) || hasCode(err, deadlockDetected) }
 
 type applier struct {
 	conn   *pgx.Conn
@@ -34,31 +42,46 @@ type applier struct {
 
 func (a applier) applyAll(ctx context.Context, files []file) ([]string, error) {
 	var names []string
+	version := 0
 	for _, f := range files {
-		applied, err := a.applyPatiently(ctx, files[0], f)
-		if err != nil {
+		if f.version <= version {
+			continue
+		}
+		err := a.patiently(ctx, f.name, func(tx pgx.Tx) error {
+			exists, err := installed(ctx, tx, a.schema)
+			if version = 0; exists && err == nil {
+				version, err = Version(ctx, tx, a.schema)
+			}
+			if err == nil && version < f.version {
+				_, err = tx.Exec(ctx, f.sql)
+			}
+			return err
+		})
+		if errors.Is(err, ErrOutdated) {
+			return names, err
+		} else if err != nil {
 			return names, fmt.Errorf("applying %s: %w", f.name, pgerr.Explain(err))
 		}
-		if applied {
+		if version < f.version {
 			names = append(names, f.name)
 		}
 	}
 	return names, nil
 }
 
-func (a applier) applyPatiently(ctx context.Context, first, f file) (bool, error) {
+func (a applier) patiently(ctx context.Context, name string, work func(pgx.Tx) error) error {
 	for try := 1; ; try++ {
-		applied, err := a.apply(ctx, first, f)
-		if !hasCode(err, lockNotAvailable) && !hasCode(err, deadlockDetected) {
-			return applied, err
+		err := alone(ctx, a.conn, a.schema, work)
+		if !Locked(err) || a.tries == 1 {
+			return err
 		}
 		if try == a.tries {
-			return false, fmt.Errorf("another transaction held a lock through %d tries; "+
+			return fmt.Errorf("another transaction held a lock through %d tries; "+
 				"look for a long one in pg_stat_activity, then migrate again: %w", try, err)
 		}
-		a.log.Info("another transaction holds a lock; trying again", "file", f.name, "try", try)
+		a.log.Info("another transaction holds a lock; trying again", "file", name, "try", try)
 		if err := wait.For(ctx, a.pause); err != nil {
-			return false, err
+			return err
 		}
 	}
 }
@@ -69,27 +92,19 @@ func (a applier) applyPatiently(ctx context.Context, first, f file) (bool, error
 const prepare = `
 	SET LOCAL lock_timeout = '250ms';
 	SET LOCAL idle_in_transaction_session_timeout = '10s';
-	SELECT pg_advisory_xact_lock(1869968482, 0)`
+	SELECT pg_advisory_xact_lock(%d, 0)`
 
-func (a applier) apply(ctx context.Context, first, f file) (applied bool, err error) {
+// alone runs a transaction beside which no other migrator works on the schema.
+func alone(ctx context.Context, conn *pgx.Conn, schema string, work func(pgx.Tx) error) error {
+	if schema == Inbox {
+		schema = pgschema.Default // whose lock released migrators take for both
+	}
 	// A stricter level would hide what the previous holder of the lock did.
-	err = pgx.BeginTxFunc(ctx, a.conn, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
+	return pgx.BeginTxFunc(ctx, conn, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
 		// Without arguments, Exec uses the simple protocol and prepares nothing.
-		if _, err := tx.Exec(ctx, prepare); err != nil {
+		if _, err := tx.Exec(ctx, fmt.Sprintf(prepare, pgschema.LockSpace(schema))); err != nil {
 			return err
 		}
-		exists, err := hasTables(ctx, tx, a.schema, first)
-		if err != nil {
-			return err
-		}
-		if exists {
-			if version, err := Version(ctx, tx, a.schema); err != nil || version >= f.version {
-				return err
-			}
-		}
-		applied = true
-		_, err = tx.Exec(ctx, f.sql)
-		return err
+		return work(tx)
 	})
-	return applied && err == nil, err
 }

@@ -1,21 +1,18 @@
-// Package migrate applies, prints and checks the SQL files of one schema. A
-// schema's name is also the name of its folder in migrations.FS.
+// Package migrate applies, prints and checks the SQL files of one schema: the
+// inbox if it is called that, and otherwise an outbox.
 package migrate
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"io/fs"
-	"path"
+	"regexp"
 	"strconv"
-	"strings"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 
-	"github.com/outboxrelay/outbox-relay/migrations"
+	"github.com/outboxrelay/outbox-relay/internal/pgschema"
 )
 
 // ErrOutdated means that this build cannot work on a schema until someone
@@ -29,6 +26,9 @@ type oldBinary struct{}
 
 func (oldBinary) Error() string { return "this build is too old for the database" }
 func (oldBinary) Unwrap() error { return ErrOutdated }
+
+// Inbox is the one schema that is no outbox.
+const Inbox = "inbox"
 
 const (
 	undefinedTable   = "42P01"
@@ -46,85 +46,56 @@ type Querier interface {
 // old. It accepts a newer schema, so that old and new relays can overlap, unless
 // that names a later binary as the oldest that is safe on it.
 func Check(ctx context.Context, q Querier, schema string) error {
-	return CheckAs(ctx, q, schema, schema)
-}
-
-// CheckAs is Check for a schema that has another name than its folder.
-func CheckAs(ctx context.Context, q Querier, folder, schema string) error {
-	files, err := load(migrations.FS, folder)
+	exists, err := installed(ctx, q, schema)
 	if err != nil {
 		return err
+	} else if !exists {
+		return missing(schema)
 	}
-	if _, err := hasTables(ctx, q, schema, files[0]); err != nil {
-		return err
+	return check(ctx, q, schema, len(folderOf(schema).files))
+}
+
+// CheckAs is Check. The schema's name decides the folder.
+func CheckAs(ctx context.Context, q Querier, _, schema string) error { return Check(ctx, q, schema) }
+
+func missing(schema string) error {
+	return fmt.Errorf("%w: the %s schema is missing; run `%s`", ErrOutdated, Shown(schema), command(schema))
+}
+
+func command(schema string) string {
+	if schema == Inbox {
+		return "relay migrate --inbox"
 	}
-	return check(ctx, q, schema, files[len(files)-1].version)
+	return "relay migrate"
+}
+
+var plain = regexp.MustCompile(`^\w+$`)
+
+// Shown is a schema's name as it stands in a sentence.
+func Shown(schema string) string {
+	if plain.MatchString(schema) {
+		return schema
+	}
+	return strconv.Quote(schema)
 }
 
 func check(ctx context.Context, q Querier, schema string, need int) error {
 	var have, oldestBinary int
-	err := q.QueryRow(ctx, versionQuery(schema), schema).Scan(&have, &oldestBinary)
+	err := q.QueryRow(ctx, versionQuery(schema), pgx.QueryExecModeExec, schema).Scan(&have, &oldestBinary)
 	if err != nil && !hasCode(err, undefinedTable) && !hasCode(err, undefinedSchema) {
 		return err
 	}
-
-	command := "relay migrate"
-	if schema == "inbox" {
-		command += " --inbox"
-	}
 	switch {
 	case have == 0:
-		return fmt.Errorf("%w: the %s schema is missing; run `%s`", ErrOutdated, schema, command)
+		return missing(schema)
 	case have < need:
 		return fmt.Errorf("%w: the %s schema is at version %d and this build needs %d; run `%s`",
-			ErrOutdated, schema, have, need, command)
+			ErrOutdated, Shown(schema), have, need, command(schema))
 	case need < oldestBinary:
 		return fmt.Errorf("%w: the %s schema is at version %d, which is safe only for builds made for version %d or later, "+
-			"and this one was made for %d; upgrade Outbox Relay", ErrOldBinary, schema, have, oldestBinary, need)
+			"and this one was made for %d; upgrade Outbox Relay", ErrOldBinary, Shown(schema), have, oldestBinary, need)
 	}
 	return nil
-}
-
-// Print writes all of the schema's SQL, in the order in which it is applied.
-func Print(w io.Writer, schema string) error {
-	files, err := load(migrations.FS, schema)
-	if err != nil {
-		return err
-	}
-	for _, f := range files {
-		if _, err := fmt.Fprintf(w, "-- %s\n%s\n", f.name, f.sql); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-type file struct {
-	name    string // outbox/0001_outbox.sql
-	version int
-	sql     string
-}
-
-// load returns at least one file, in name order.
-func load(fsys fs.FS, schema string) ([]file, error) {
-	names, err := fs.Glob(fsys, schema+"/*.sql")
-	if err != nil || len(names) == 0 {
-		return nil, fmt.Errorf("there are no migrations for a schema named %q", schema)
-	}
-	files := make([]file, len(names))
-	for i, name := range names {
-		number, _, _ := strings.Cut(path.Base(name), "_")
-		if version, err := strconv.Atoi(number); err != nil || version != i+1 {
-			return nil, fmt.Errorf("the name of migration %s must start with %04d_", name, i+1)
-		}
-		sql, err := fs.ReadFile(fsys, name)
-		if err != nil {
-			return nil, err
-		}
-		files[i] = file{name: name, version: i + 1, sql: string(sql)}
-	}
-	files[0].sql = dropLeftovers(schema, files) + files[0].sql
-	return files, nil
 }
 
 // Version returns the version of a schema that has its tables.
@@ -145,7 +116,7 @@ func versionQuery(schema string) string {
 			WHERE adrelid = to_regclass(quote_ident($1) || '.schema_migrations'))
 		SELECT greatest(max(version), (SELECT value::int FROM defaults WHERE attname = 'version'), 1),
 		       coalesce((SELECT value::int FROM defaults WHERE attname = 'oldest_binary'), 0)
-		FROM ` + pgx.Identifier{schema, "schema_migrations"}.Sanitize()
+		FROM ` + pgschema.Identifier(schema) + `.schema_migrations`
 }
 
 func hasCode(err error, code string) bool {

@@ -18,7 +18,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
-	"github.com/outboxrelay/outbox-relay/migrations"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
@@ -39,9 +38,8 @@ func mustExec(t *testing.T, conn *pgx.Conn, sql string) {
 }
 
 // withUpgrade returns the real files and a next one that locks the messages table.
-func withUpgrade(t *testing.T) []file {
-	files, err := load(migrations.FS, "outbox")
-	require.NoError(t, err)
+func withUpgrade() []file {
+	files := Target{Schema: "outbox"}.files()
 	return append(files, file{name: "upgrade", version: len(files) + 1, sql: `
 		ALTER TABLE outbox.messages ADD COLUMN extra text;
 		INSERT INTO outbox.schema_migrations SELECT max(version) + 1 FROM outbox.schema_migrations`})
@@ -136,7 +134,7 @@ func TestApplyLeavesNothingInTheSession(t *testing.T) {
 }
 
 func TestRacingMigratorsApplyEachFileOnce(t *testing.T) {
-	files := withUpgrade(t)
+	files := withUpgrade()
 	assert.Len(t, race(t, testenv.SharedPostgres(t).NewDatabase(t), files)(), len(files))
 }
 
@@ -145,7 +143,7 @@ func TestWritersPassAnUpgradeThatWaitsForALongTransaction(t *testing.T) {
 	long, writer := connect(t, url), connect(t, url)
 	mustExec(t, long, `BEGIN; SELECT outbox.enqueue('long')`)
 	mustExec(t, writer, `SET statement_timeout = '60s'`)
-	wait := race(t, url, withUpgrade(t))
+	wait := race(t, url, withUpgrade())
 
 	// Each write starts behind a waiting migrator, which must give way.
 	for range 2 {
@@ -163,7 +161,7 @@ func TestWritersPassAnUpgradeThatWaitsForALongTransaction(t *testing.T) {
 
 func TestAFailedUpgradeChangesNothing(t *testing.T) {
 	url := testenv.SharedPostgres(t).NewOutbox(t)
-	long, files := connect(t, url), withUpgrade(t)
+	long, files := connect(t, url), withUpgrade()
 	a := applier{conn: connect(t, url), schema: "outbox", log: quiet, tries: 2}
 
 	mustExec(t, long, `BEGIN; SELECT FROM outbox.messages`)
@@ -171,7 +169,7 @@ func TestAFailedUpgradeChangesNothing(t *testing.T) {
 	require.ErrorContains(t, err, "held a lock through 2 tries")
 	mustExec(t, long, `COMMIT`)
 
-	broken := withUpgrade(t)
+	broken := withUpgrade()
 	broken[len(broken)-1].sql += "; SELECT 1 / 0"
 	_, err = a.applyAll(t.Context(), broken)
 	require.ErrorContains(t, err, "applying upgrade: ERROR: division by zero")

@@ -2,16 +2,20 @@ package migrate
 
 import (
 	"context"
+	_ "embed"
 	"fmt"
 	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/outboxrelay/outbox-relay/internal/pgschema"
 )
 
 // Tools that clean a database often drop its tables and leave its functions,
-// or spare one table. This file deals with what remains of a schema then.
+// or spare one table. A tenant's schema may have tables with our names, or be a
+// copy of another. This file tells these from a sound installation.
 
 var (
 	createsTable    = regexp.MustCompile(`(?m)^CREATE (?:UNLOGGED )?TABLE \w+\.(\w+)`)
@@ -29,25 +33,48 @@ func created(kind *regexp.Regexp, files ...file) (names []string) {
 	return slices.Compact(names)
 }
 
-// hasTables reports whether the schema has the tables of the first file. It
-// fails if it has only some of them, which no migration mends.
-func hasTables(ctx context.Context, q Querier, schema string, first file) (bool, error) {
-	var missing string // not an array, which database/sql cannot scan
-	tables := created(createsTable, first)
-	err := q.QueryRow(ctx, `SELECT coalesce(string_agg($1::text || '.' || name, ', ' ORDER BY name), '') FROM unnest($2::text[]) name
-		WHERE NOT EXISTS (SELECT FROM pg_catalog.pg_tables WHERE schemaname = $1::text AND tablename = name)`,
-		pgx.QueryExecModeExec, schema, tables).Scan(&missing)
-	if err != nil || strings.Count(missing, schema+".") == len(tables) {
+// installed reports whether the schema has the tables of the first file. It
+// fails on a state that no migration mends.
+func installed(ctx context.Context, q Querier, schema string) (bool, error) {
+	s, err := inspect(ctx, q, schema)
+	switch tables := folderOf(schema).tables; {
+	case err != nil || len(s.lacks) == len(tables):
 		return false, err
-	}
-	if missing != "" {
+	case schema != Inbox && !s.marked && (!s.hasFunctions || !slices.Contains(s.lacks, "lanes")):
+		return false, nil // someone else's tables, which the first file refuses
+	case len(s.lacks) > 0:
+		remedy := "drop the outbox's other tables"
+		if schema == Inbox || schema == pgschema.Default {
+			remedy = "run `DROP SCHEMA " + schema + " CASCADE`"
+		}
+		prefix := Shown(schema) + "."
 		return false, fmt.Errorf("%w: it lacks %s, but has others of that schema's tables; restore what is missing or, "+
-			"if all that is left may go, run `DROP SCHEMA %s CASCADE` and migrate again", ErrOutdated, missing, schema)
+			"if all that is left may go, %s and migrate again", ErrOutdated, prefix+strings.Join(s.lacks, ", "+prefix), remedy)
+	case s.astray && schema != Inbox:
+		return false, fmt.Errorf("%w: the %s schema was copied or renamed, and its functions or triggers still act on the original; "+
+			"run `relay migrate --rebind`, and give a copy an --id-namespace of its own", ErrOutdated, Shown(schema))
 	}
 	return true, nil
 }
 
-// dropLeftovers is SQL that goes before the first file, which cannot replace a
+// state has the columns of sql/inspect.sql.
+type state struct {
+	lacks                        []string
+	marked, hasFunctions, astray bool
+}
+
+//go:embed sql/inspect.sql
+var inspectSQL string
+
+func inspect(ctx context.Context, q Querier, schema string) (s state, err error) {
+	var lacks string // not an array, which database/sql cannot scan
+	err = q.QueryRow(ctx, inspectSQL, pgx.QueryExecModeExec, schema, folderOf(schema).tables, fmt.Sprint(pgschema.LockSpace(schema))).
+		Scan(&lacks, &s.marked, &s.hasFunctions, &s.astray)
+	s.lacks = strings.Fields(lacks)
+	return s, err
+}
+
+// dropLeftovers is SQL that goes before the inbox's first file, which cannot replace a
 // function. It leaves other people's functions alone, and fails on their use of ours.
 func dropLeftovers(schema string, files []file) string {
 	return fmt.Sprintf(`-- Drops the functions that outlasted the tables of an earlier installation.

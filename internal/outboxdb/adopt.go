@@ -11,6 +11,8 @@ import (
 	"unicode/utf8"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/outboxrelay/outbox-relay/internal/migrate"
 )
 
 // Table is one of the application's own, whose inserts a trigger is to copy into the outbox.
@@ -52,7 +54,7 @@ func (db *DB) TableToAdopt(ctx context.Context, name string) (t Table, err error
 	case !isTable:
 		return t, fmt.Errorf("%s is not a table; name the table that Debezium reads", pgx.Identifier{t.Schema, t.Name}.Sanitize())
 	case t.Schema == db.schema && t.Name == "messages":
-		return t, fmt.Errorf("%s.messages is the relay's own table; name the table that Debezium reads", db.schema)
+		return t, fmt.Errorf("%s.messages is the relay's own table; name the table that Debezium reads", migrate.Shown(db.schema))
 	}
 	err = conn.QueryRow(ctx, statement("adopt/rows"), pgx.Identifier{t.Schema, t.Name}.Sanitize()).Scan(&t.Heirs, &t.Unlogged, &t.Publications)
 	return t, err

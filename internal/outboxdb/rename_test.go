@@ -12,6 +12,7 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/internal/rules"
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
+	"github.com/outboxrelay/outbox-relay/internal/testenv/schematest"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
@@ -21,23 +22,14 @@ func TestMain(m *testing.M) { testenv.Main(m) }
 // fails. The name needs quoting both as an identifier and in a literal. Each
 // status has one row, whose topic and key are that status.
 func renamedOutbox(t *testing.T) *DB {
-	const name = "Shop's mail"
-	pool, err := Address{URL: testenv.SharedPostgres(t).NewOutbox(t)}.Pool(name, "default", 3)
+	const name = schematest.Odd
+	pool, err := Address{URL: schematest.Add(t, testenv.SharedPostgres(t).NewDatabase(t), name)}.Pool(name, "default", 3)
 	require.NoError(t, err)
 	t.Cleanup(pool.Close)
 	db := New(pool, name)
-	_, err = pool.Exec(t.Context(), `INSERT INTO outbox.messages (topic, key, status) SELECT s, s, s FROM unnest($1::text[]) s`, Statuses)
+	_, err = pool.Exec(t.Context(), db.bind(`INSERT INTO outbox.messages (topic, key, status) SELECT s, s, s FROM unnest($1::text[]) s`), Statuses)
 	require.NoError(t, err)
 
-	rows, _ := pool.Query(t.Context(), `SELECT pg_get_functiondef(oid) FROM pg_proc WHERE pronamespace = 'outbox'::regnamespace`)
-	functions, err := pgx.CollectRows(rows, pgx.RowTo[string])
-	require.NoError(t, err)
-	_, err = pool.Exec(t.Context(), `ALTER SCHEMA outbox RENAME TO `+pgx.Identifier{name}.Sanitize())
-	require.NoError(t, err)
-	for _, function := range functions {
-		_, err = pool.Exec(t.Context(), `SET LOCAL check_function_bodies = off; `+db.bind(function))
-		require.NoError(t, err)
-	}
 	require.NoError(t, db.Queue("default").Prepare(t.Context()))
 	return db
 }
@@ -136,6 +128,9 @@ func TestTheDoctorAndAdoptionWorkInARenamedSchema(t *testing.T) {
 		assert.ErrorIs(t, err, pgx.ErrNoRows)
 		return nil
 	}))
+
+	run(t, db, db.renumbering(`ORDER BY seq`))
+	assert.Contains(t, must(db.Namespace(t.Context()))(t), "/Shop's")
 
 	_, err := db.TableToAdopt(t.Context(), db.schema+".messages")
 	assert.ErrorContains(t, err, "the relay's own table")

@@ -6,11 +6,10 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"fmt"
+	"regexp"
 	"strings"
 	"unicode"
 	"unicode/utf8"
-
-	"github.com/jackc/pgx/v5"
 )
 
 // Default is the schema that the project's SQL is written for.
@@ -45,12 +44,44 @@ func Channel(schema string) string {
 	return fmt.Sprint("outbox_", LockSpace(schema))
 }
 
-// Binder returns a function that turns a statement on the default schema into one on this schema.
-func Binder(schema string) func(sql string) string {
+// special matches what could mean something to a string or a dollar quote around
+// the name, to format(), to a template or to a driver that looks for placeholders.
+var special = regexp.MustCompile(`[^\w .\x{a0}-\x{10ffff}-]`)
+
+func escape(text, prefix string) string {
+	return special.ReplaceAllStringFunc(text, func(char string) string { return fmt.Sprintf("%s%04x", prefix, []rune(char)[0]) })
+}
+
+// Identifier spells a name so that it is safe anywhere in a statement or a function's body.
+func Identifier(name string) string {
+	if special.MatchString(name) {
+		return `U&"` + escape(name, `\`) + `"`
+	}
+	return `"` + name + `"`
+}
+
+// Literal is Identifier for a string.
+func Literal(text string) string {
+	if special.MatchString(text) {
+		return `E'` + escape(text, `\u`) + `'`
+	}
+	return `'` + text + `'`
+}
+
+// Binder returns a function that turns a statement on the default schema into
+// one on this schema. It also replaces further pairs of old and new text.
+func Binder(schema string, pairs ...string) func(sql string) string {
 	if schema == Default {
 		return func(sql string) string { return sql }
 	}
-	name := pgx.Identifier{schema}.Sanitize()
-	inLiteral := "'" + strings.ReplaceAll(name, "'", "''")
-	return strings.NewReplacer("'outbox.", inLiteral+".", "outbox.", name+".").Replace
+	opening := strings.TrimSuffix(RegName(schema), "'")
+	return strings.NewReplacer(append([]string{"'outbox.", opening + ".", "outbox.", Identifier(schema) + "."}, pairs...)...).Replace
+}
+
+// RegName is a literal that regnamespace reads as the schema. That knows no U&.
+func RegName(schema string) string {
+	if special.MatchString(schema) {
+		return Literal(`"` + strings.ReplaceAll(schema, `"`, `""`) + `"`)
+	}
+	return `'"` + schema + `"'`
 }
