@@ -58,6 +58,7 @@ func TestPackagesImportOnlyWhatLiesBeneathThem(t *testing.T) {
 		"internal/doctor":       "internal/admin internal/outboxdb internal/inboxdb internal/migrate internal/term sinks",
 		"internal/adopt":        "internal/outboxdb",
 		"internal/engine":       "internal/outboxdb internal/migrate internal/pgschema internal/rules internal/wait sinks",
+		"internal/daemon":       "internal/engine internal/migrate internal/outboxdb internal/outboxes internal/pgpool internal/pgschema internal/wait",
 		"internal/outboxes":     "internal/config internal/migrate internal/outboxdb internal/pgpool",
 		"internal/outboxdb":     "internal/migrate internal/pgerr internal/pgpool internal/pgschema internal/pgurl internal/rules sinks",
 		"internal/config":       "internal/pgurl",

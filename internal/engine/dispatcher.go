@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync/atomic"
 	"time"
 
@@ -20,8 +21,6 @@ const (
 	// quietTime is how long the sequence must stand still before the relay
 	// asks writers to notify.
 	quietTime = 25 * time.Millisecond
-	// writersInterval spaces the reads of pg_locks, which pause all locking briefly.
-	writersInterval = 50 * time.Millisecond
 
 	// A first poll under an old snapshot may have far to walk, so the limit
 	// doubles each time it is missed.
@@ -44,6 +43,7 @@ type dispatcher struct {
 	template     worker // what each worker starts from
 	workers      int
 	pollInterval time.Duration
+	share        *Share // a tenant's, or nil
 
 	// For the background jobs.
 	newRows      signal // the sequence has moved
@@ -55,6 +55,7 @@ type dispatcher struct {
 	lanes   lanes
 	pace    pace
 	running int
+	turns   int     // those of the share that it holds
 	staying *worker // the one that holds the calm lanes
 	done    chan *worker
 
@@ -87,45 +88,57 @@ func newDispatcher(c Config, db database, m *monitor, bell *doorbell) *dispatche
 // run calls connected each time that it finds the schema in order.
 func (d *dispatcher) run(life lifetimes, connected func()) error {
 	d.life, d.template.life = life, life
-	defer func() {
-		for d.running > 0 {
-			d.finish(<-d.done)
-		}
-	}()
+	defer d.finishAll()
 	for d.wait() {
-		standby := d.standsBy()
-		if standby && time.Since(d.polled) < standbyPoll {
-			continue
-		}
-		armed := d.bell.armed.Load() // before the poll, or a commit between the two would be missed
-		poll, err := d.poll()
-		if d.life.accepting.Err() != nil {
-			break
-		}
-		if errors.Is(err, migrate.ErrOutdated) {
+		if _, err := d.round(connected); errors.Is(err, migrate.ErrOutdated) && d.life.accepting.Err() == nil {
 			return err
-		}
-		if errors.Is(err, outboxdb.ErrHalted) {
-			d.halt(err)
-			continue
-		}
-		d.monitor.report(partDatabase, err)
-		if err == nil {
-			d.monitor.report(partOutbox, nil)
-			d.notePause(poll.Paused)
-			err = d.checkSink()
-			connected() // last, since the jobs that it starts ask how the broker is
-		}
-		if err != nil {
-			d.backOff()
-			continue
-		}
-		if d.backlog = hasBacklog(poll, d.template.batchSize); !standby {
-			d.dispatch(poll)
-			d.next = time.Now().Add(d.pause(poll, armed))
 		}
 	}
 	return nil
+}
+
+// round polls and starts workers. It returns no poll if it stood by, or if the database failed.
+func (d *dispatcher) round(connected func()) (*outboxdb.Poll, error) {
+	standby := d.standsBy()
+	if standby && time.Since(d.polled) < standbyPoll {
+		return nil, nil
+	}
+	armed := d.bell.armed.Load() // before the poll, or a commit between the two would be missed
+	poll, err := d.poll()
+	switch {
+	case d.life.accepting.Err() != nil:
+		return nil, d.life.accepting.Err()
+	case errors.Is(err, migrate.ErrOutdated) && d.share == nil:
+		return nil, err
+	case errors.Is(err, outboxdb.ErrHalted):
+		d.halt(err)
+		return nil, err
+	case outboxdb.IsLockTimeout(err):
+		err = fmt.Errorf("another transaction has locked the outbox: %w", err)
+	}
+	d.monitor.report(partDatabase, err)
+	if err == nil {
+		d.monitor.report(partOutbox, nil)
+		d.notePause(poll.Paused)
+		err = d.checkSink(poll)
+		connected() // last, since the jobs that it starts ask how the broker is
+	}
+	if err != nil {
+		d.backlog = false
+		d.backOff()
+		return poll, err
+	}
+	if d.backlog = !poll.Paused && hasBacklog(poll, d.template.batchSize); !standby {
+		d.dispatch(poll)
+		d.next = time.Now().Add(d.pause(poll, armed))
+	}
+	return poll, nil
+}
+
+func (d *dispatcher) finishAll() {
+	for d.running > 0 {
+		d.finish(<-d.done)
+	}
 }
 
 // wait returns when a poll is due and a worker is free, or false to stop.
@@ -176,7 +189,8 @@ func (d *dispatcher) pollFromValidFloors(ctx context.Context) (*outboxdb.Poll, e
 				return nil, err
 			}
 		}
-		withWriters := d.floor.epoch == "" || (d.floor.lagging() && time.Since(d.sawWriter) >= writersInterval)
+		// Reads of pg_locks are spaced, since they pause all locking briefly. A tenant that has just woken knows of new rows.
+		withWriters := d.floor.epoch == "" || ((d.floor.lagging() || d.share != nil && len(d.newRows) > 0) && time.Since(d.sawWriter) >= d.spacing())
 		poll, err := d.db.Poll(ctx, outboxdb.PollRequest{Floors: d.floor.lanes, Passed: d.floor.passedIDs(), Writers: withWriters})
 		if errors.Is(err, outboxdb.ErrUnprepared) && d.prepared {
 			// New lanes start again at generation 0, which old floors might match.
@@ -224,7 +238,7 @@ func (d *dispatcher) halt(hazard error) {
 	d.sharedFloors.Store(new(d.floor.lanes))
 	d.monitor.report(partDatabase, nil)
 	d.monitor.report(partOutbox, hazard)
-	_ = d.checkSink() // it reports by itself
+	_ = d.checkSink(nil) // it reports by itself
 	d.backOff()
 }
 
@@ -239,16 +253,52 @@ func (d *dispatcher) notePause(paused bool) {
 	d.monitor.update(func(s *State) { s.Paused = paused })
 }
 
-func (d *dispatcher) checkSink() error {
-	ctx, cancel := context.WithTimeout(d.life.accepting, sinkReadyTimeout)
-	defer cancel()
-	defer d.monitor.watch("connecting to the broker", sinkReadyTimeout).end()
-	err := d.sink.Ready(ctx)
-	if d.life.accepting.Err() != nil {
-		return d.life.accepting.Err()
+// checkSink leaves it to a tenant's crowd to try a broker that is down.
+func (d *dispatcher) checkSink(poll *outboxdb.Poll) error {
+	if d.share != nil {
+		if poll == nil || withWork(poll) == 0 {
+			return nil
+		}
+		if err := d.monitor.troubleOf(partBroker); err != nil && !errors.Is(err, errNotChecked) {
+			return err
+		}
 	}
-	d.monitor.report(partBroker, err)
+	return checkSink(d.life.accepting, d.sink, d.monitor)
+}
+
+func checkSink(life context.Context, sink sinks.Sink, m *monitor) error {
+	ctx, cancel := context.WithTimeout(life, sinkReadyTimeout)
+	defer cancel()
+	defer m.watch("connecting to the broker", sinkReadyTimeout).end()
+	err := sink.Ready(ctx)
+	if life.Err() != nil {
+		return life.Err()
+	}
+	m.report(partBroker, err)
 	return err
+}
+
+// spacing is the time between tries at something that may be in vain.
+func (d *dispatcher) spacing() time.Duration {
+	if d.share == nil {
+		return awakePoll
+	}
+	return d.share.spacing()
+}
+
+// mayStart reports whether another worker may. On a backlog, each of a tenant's needs a turn.
+func (d *dispatcher) mayStart() bool {
+	if d.running == d.workers || d.pace.wait() > 0 {
+		return false
+	}
+	if d.share == nil || !d.backlog || d.running < d.turns {
+		return true
+	}
+	free := d.share.turns.takeIfFree()
+	if free {
+		d.turns++
+	}
+	return free
 }
 
 func (d *dispatcher) dispatch(poll *outboxdb.Poll) {
@@ -259,14 +309,14 @@ func (d *dispatcher) dispatch(poll *outboxdb.Poll) {
 	// While traffic lasts, one claim takes all calm lanes and stays. So does a
 	// relay that has found them taken, for which one try is then enough.
 	lasting := time.Since(d.sawWork) < quietTime || d.hasRival()
-	if lasting && d.staying == nil && d.pace.wait() == 0 && !d.template.policy.AtMostOnce {
+	if lasting && d.staying == nil && !d.template.policy.AtMostOnce && d.mayStart() {
 		if group := d.lanes.take(d.lanes.calm(wanted, d.running == d.workers-1), outboxdb.Lanes); group != nil {
 			d.staying = d.startWorker(group, poll, true)
 		}
 	}
 	// Other groups are as large as they can be while all lanes fit in flight at once.
 	groupSize := (outboxdb.Lanes + d.workers - 1) / d.workers
-	for d.running < d.workers && d.pace.wait() == 0 {
+	for d.mayStart() {
 		group := d.lanes.take(wanted, groupSize)
 		if group == nil {
 			return
@@ -343,7 +393,7 @@ func (d *dispatcher) backOff() {
 	if now := time.Now(); now.After(d.notBefore) {
 		d.failures++
 		d.next = time.Time{}
-		d.notBefore = now.Add(rules.Backoff(d.failures, shortestOutageWait, longestOutageWait, d.template.policy.Random()))
+		d.notBefore = now.Add(rules.Backoff(d.failures, shortestOutageWait, max(longestOutageWait, 10*d.spacing()), d.template.policy.Random()))
 	}
 }
 
@@ -357,9 +407,11 @@ func (d *dispatcher) pause(poll *outboxdb.Poll, armed bool) time.Duration {
 	case withWork(poll) != 0:
 		// Perhaps another relay's, which may die at any moment.
 		pause = min(pause, awakePoll)
-	case !d.bell.listening.Load():
+	case d.share == nil && !d.bell.listening.Load():
 	case time.Since(d.sawMove) < quietTime:
 		pause = min(pause, quietTime)
+	case d.share != nil:
+		pause = min(pause, d.spacing()) // a writer is still open
 	case armed:
 		d.bell.arm.raise() // the relay whose lock this one relies on may have died
 		pause = d.pollInterval

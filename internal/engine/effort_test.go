@@ -51,7 +51,7 @@ func TestJobsRestLongForASlowDatabaseButNotForOneStall(t *testing.T) {
 				db.delay = delay
 				rest, err := step(t.Context())
 				require.NoError(t, err)
-				return rest
+				return rest.usual
 			}
 			usual := restAfter(time.Millisecond)
 			assert.Equal(t, usual, restAfter(10*time.Second), name)

@@ -4,6 +4,8 @@
 // group of them. A worker claims its lanes, publishes their rows and marks
 // them, in one transaction. The doorbell wakes a dispatcher that sleeps, and
 // the background jobs do what no claim would come to.
+//
+// A Tenant is the same engine for a daemon with many outboxes, which runs it only while it has work.
 package engine
 
 import (
@@ -30,6 +32,7 @@ type Engine struct {
 	bell       *doorbell
 	dispatcher *dispatcher
 	backlog    backlogCache
+	listening  func() bool
 
 	wasBegun atomic.Bool
 	closed   context.Context // ended by Close
@@ -63,13 +66,34 @@ func assemble(config Config, db database, closeDB func()) *Engine {
 	e.closed, e.close = context.WithCancel(context.Background())
 	e.monitor = newMonitor(config.Logger.With("destination", config.Destination))
 	e.bell = &doorbell{db: db, schema: config.Schema, address: config.listenAddress(), limit: config.ClaimTimeout, monitor: e.monitor, wake: newSignal(), arm: newSignal()}
-	e.dispatcher = newDispatcher(config, db, e.monitor, e.bell)
+	e.dispatcher, e.listening = newDispatcher(config, db, e.monitor, e.bell), e.bell.listening.Load
 	return e
 }
 
 // lifetimes are the stages of a shutdown, in the order that they end.
 type lifetimes struct {
-	accepting, publishing, marking context.Context
+	accepting, publishing, marking, waiting context.Context
+}
+
+// newLifetimes lets what is in flight outlive ctx. Publishing gives up first, to
+// leave time for marking what the broker did confirm.
+func newLifetimes(ctx context.Context, timeout time.Duration) (life lifetimes, end func()) {
+	var stages [3]context.Context
+	var ends [3]context.CancelFunc
+	returned, endAll := context.WithCancel(context.WithoutCancel(ctx))
+	for i := range stages {
+		stages[i], ends[i] = context.WithCancel(returned)
+	}
+	forget := context.AfterFunc(ctx, func() {
+		if errors.Is(context.Cause(ctx), ErrLetGo) {
+			timeout = min(timeout, letGoTimeout)
+		}
+		for i, tenths := range []time.Duration{6, 3, 1} {
+			_ = wait.For(returned, timeout*tenths/10)
+			ends[i]()
+		}
+	})
+	return lifetimes{ctx, stages[0], stages[1], stages[2]}, func() { forget(); endAll() }
 }
 
 // Run relays until the context ends or Close is called. It can be called once.
@@ -82,19 +106,8 @@ func (e *Engine) Run(ctx context.Context) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(e.closed, cancel)()
-	// What is in flight outlives ctx. Publishing gives up first, to leave time
-	// for marking what the broker did confirm.
-	returned, stop := context.WithCancel(context.WithoutCancel(ctx))
-	defer stop()
-	outlive := func(tenths int) context.Context {
-		stage, end := context.WithCancel(returned)
-		context.AfterFunc(ctx, func() {
-			_ = wait.For(stage, e.config.ShutdownTimeout*time.Duration(tenths)/10)
-			end()
-		})
-		return stage
-	}
-	life := lifetimes{accepting: ctx, publishing: outlive(6), marking: outlive(9)}
+	life, end := newLifetimes(ctx, e.config.ShutdownTimeout)
+	defer end()
 
 	result, finished := make(chan error, 1), make(chan struct{})
 	go func() {
@@ -107,7 +120,7 @@ func (e *Engine) Run(ctx context.Context) error {
 	}()
 	select {
 	case <-finished:
-	case <-outlive(10).Done():
+	case <-life.waiting.Done():
 		e.monitor.log.Warn("stopping without waiting any longer; unmarked messages will be sent again")
 	}
 	if len(result) == 0 {

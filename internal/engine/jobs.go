@@ -20,10 +20,24 @@ const (
 	strandedRows = 8
 	// laneWait is how long the rescuer waits for a lane before it leaves it for next time.
 	laneWait = 2 * time.Second
+	// longestSleep is how long a tenant leaves an outbox alone in which nothing seems to change.
+	longestSleep = time.Hour
 )
 
 // job does one step of background work, and returns the wait before its next.
-type job func(context.Context) (time.Duration, error)
+type job func(context.Context) (rest, error)
+
+type rest struct {
+	usual time.Duration
+	idle  time.Duration // if longer, for as long as the outbox is known not to change
+	least time.Duration // if it is signalled; step sets this
+}
+
+type namedJob struct {
+	name  part
+	early signal
+	run   job
+}
 
 // effort times a job that rests in proportion to its work.
 type effort struct{ last time.Duration }
@@ -43,66 +57,88 @@ type jobs struct {
 	wake         signal // to the dispatcher: there may be work
 	pollInterval time.Duration
 	claimTimeout time.Duration
+
+	// A tenant knows when its outbox last changed, and whether another relay has had its lanes lately.
+	changed  time.Time
+	rivalled func() bool
+}
+
+func (e *Engine) newJobs(pollInterval time.Duration) *jobs {
+	return &jobs{
+		db: e.db, monitor: e.monitor, wake: e.bell.wake, pollInterval: pollInterval, claimTimeout: e.config.ClaimTimeout,
+		rivalled: func() bool { return true },
+	}
+}
+
+func (e *Engine) namedJobs(j *jobs) []namedJob {
+	c, d := e.config, e.dispatcher
+	all := []namedJob{
+		{"scheduler", d.newRows, j.scheduler},
+		{"rescuer", nil, j.rescuer(d.template.policy, d.sharedFloors.Load)},
+		{"prober", nil, j.prober(max(c.RetryMin, j.pollInterval))},
+		{"waker", d.template.routes.back, j.waker(d.template.routes)},
+		{"reaper", nil, j.reaper},
+	}
+	if c.Retention != RetainForever {
+		all = append(all, namedJob{"cleaner", nil, j.cleaner(max(0, c.Retention))})
+	}
+	return all
 }
 
 func (e *Engine) startJobs(ctx context.Context, group *sync.WaitGroup) {
-	c := e.config
-	j := &jobs{db: e.db, monitor: e.monitor, wake: e.bell.wake, pollInterval: c.PollInterval, claimTimeout: c.ClaimTimeout}
-	start := func(name part, early signal, step job) {
-		group.Go(func() { j.repeat(ctx, name, early, step) })
+	j := e.newJobs(e.config.PollInterval)
+	for _, job := range e.namedJobs(j) {
+		group.Go(func() { j.repeat(ctx, job) })
 	}
-	start("scheduler", e.dispatcher.newRows, j.scheduler)
-	start("rescuer", nil, j.rescuer(e.dispatcher.template.policy, e.dispatcher.sharedFloors.Load))
-	start("prober", nil, j.prober(max(c.RetryMin, c.PollInterval)))
-	start("waker", e.dispatcher.template.routes.back, j.waker(e.dispatcher.template.routes))
-	start("reaper", nil, j.reaper)
-	if c.Retention != RetainForever {
-		start("cleaner", nil, j.cleaner(max(0, c.Retention)))
-	}
-	if !c.PollOnly {
-		group.Go(func() { e.bell.run(ctx, c.PollInterval) })
+	if !e.config.PollOnly {
+		group.Go(func() { e.bell.run(ctx, e.config.PollInterval) })
 	}
 }
 
 // repeat runs a job again after the wait that it asks for, or early if signalled.
-func (j *jobs) repeat(ctx context.Context, name part, early signal, step job) {
+func (j *jobs) repeat(ctx context.Context, job namedJob) {
 	for ctx.Err() == nil {
-		start := time.Now()
-		limited, cancel := context.WithTimeout(ctx, jobTimeout)
-		next, err := step(limited)
-		cancel()
-		if err != nil {
-			next = j.pollInterval
-			if ctx.Err() == nil && j.monitor.mayLog(name) {
-				j.monitor.log.Warn("the "+string(name)+" failed; trying again", "error", err)
-			}
-		}
-		// Steady traffic signals all the time, so rest first.
-		rest := min(next, max(awakePoll, 10*time.Since(start)))
-		_ = wait.For(ctx, rest)
+		rest := j.step(ctx, job)
+		_ = wait.For(ctx, rest.least)
 		select {
 		case <-ctx.Done():
-		case <-early:
-		case <-time.After(next - rest):
+		case <-job.early:
+		case <-time.After(rest.usual - rest.least):
 		}
 	}
 }
 
+func (j *jobs) step(ctx context.Context, job namedJob) rest {
+	start := time.Now()
+	limited, cancel := context.WithTimeout(ctx, jobTimeout)
+	defer cancel()
+	next, err := job.run(limited)
+	if err != nil {
+		next = rest{usual: j.pollInterval}
+		if ctx.Err() == nil && j.monitor.mayLog(job.name) {
+			j.monitor.log.Warn("the "+string(job.name)+" failed; trying again", "error", err)
+		}
+	}
+	// Steady traffic signals all the time, so rest first.
+	next.least = min(next.usual, max(awakePoll, 10*time.Since(start)))
+	return next
+}
+
 // scheduler makes scheduled rows pending when they are due.
-func (j *jobs) scheduler(ctx context.Context) (time.Duration, error) {
+func (j *jobs) scheduler(ctx context.Context) (rest, error) {
 	due, err := j.db.NextDue(ctx)
 	if err != nil || due > 0 {
-		return max(shortestPoll, min(due, j.pollInterval)), err
+		return rest{usual: max(shortestPoll, min(due, j.pollInterval)), idle: due}, err
 	}
 	// A relay that freezes here keeps the others from this job, as a claim would.
 	ctx, cancel := context.WithTimeout(ctx, j.claimTimeout*8/10)
 	defer cancel()
 	n, err := j.db.Promote(ctx, jobRows)
 	if n == 0 {
-		return awakePoll, err // another relay is at it
+		return rest{usual: awakePoll}, err // another relay is at it
 	}
 	j.wake.raise()
-	return 0, err
+	return rest{}, err
 }
 
 // cleaner deletes old final rows a batch at a time, and rests after each for as
@@ -110,28 +146,38 @@ func (j *jobs) scheduler(ctx context.Context) (time.Duration, error) {
 func (j *jobs) cleaner(age time.Duration) job {
 	var cursor outboxdb.PurgeCursor
 	var work effort
-	return func(ctx context.Context) (time.Duration, error) {
+	return func(ctx context.Context) (rest, error) {
 		start := time.Now()
 		n, err := j.db.Purge(ctx, &cursor, age, jobRows)
 		if err != nil {
-			return 0, err
+			return rest{}, err
 		}
 		j.monitor.update(func(s *State) { s.Purged += uint64(n) })
 		if n == jobRows {
-			return time.Since(start), nil
+			return rest{usual: time.Since(start)}, nil
 		}
 		cursor = outboxdb.PurgeCursor{}
-		return max(min(age/2, 30*time.Second), j.pollInterval, 20*work.since(start)), nil
+		next := rest{usual: max(min(age/2, 30*time.Second), j.pollInterval, 20*work.since(start))}
+		if start.Sub(j.changed) > age {
+			next.idle = longestSleep // no final row is left
+		} else if n == 0 {
+			next.idle = age / 2
+		}
+		return next, nil
 	}
 }
 
 // reaper ends the connections of frozen relays, so that their lanes come free.
-func (j *jobs) reaper(ctx context.Context) (time.Duration, error) {
+func (j *jobs) reaper(ctx context.Context) (rest, error) {
+	next := rest{usual: j.claimTimeout / 10, idle: longestSleep}
+	if !j.rivalled() {
+		return next, nil
+	}
 	n, err := j.db.EndOverdue(ctx)
 	if n > 0 {
 		j.monitor.log.Warn("ended the database connections of a frozen relay", "count", n)
 	}
-	return j.claimTimeout / 10, err
+	return next, err
 }
 
 // rescuer finds the rows that no claim would come to, which changes made by hand
@@ -141,20 +187,20 @@ func (j *jobs) reaper(ctx context.Context) (time.Duration, error) {
 func (j *jobs) rescuer(policy rules.Policy, floors func() *[outboxdb.Lanes]outboxdb.Floor) job {
 	after := outboxdb.BeforeAllKeys
 	var work effort
-	return func(ctx context.Context) (time.Duration, error) {
+	return func(ctx context.Context) (rest, error) {
 		interval := min(2*j.pollInterval, 5*time.Second)
 		start := time.Now()
 		reopen := map[int][]rules.Release{}
 		if after == outboxdb.BeforeAllKeys {
 			if err := j.findBelowFloors(ctx, floors(), reopen); err != nil {
-				return 0, err
+				return rest{}, err
 			}
 		}
 		keys, stuck, err := j.db.HeldKeys(ctx, after, jobRows)
 		if err != nil {
-			return 0, err
+			return rest{}, err
 		}
-		rest := min(50*work.since(start), 10*time.Minute)
+		earned := min(50*work.since(start), 10*time.Minute)
 		// During an outage, each round would free more of a key that is already moving.
 		if j.monitor.working(partBroker) {
 			for _, key := range keys {
@@ -163,11 +209,15 @@ func (j *jobs) rescuer(policy rules.Policy, floors func() *[outboxdb.Lanes]outbo
 				}
 			}
 		}
+		var idle time.Duration
+		if after == outboxdb.BeforeAllKeys && len(keys) < jobRows && len(reopen) == 0 && (len(keys) == 0 || j.monitor.working(partBroker)) {
+			idle = longestSleep
+		}
 		after = outboxdb.BeforeAllKeys
 		if len(keys) == jobRows {
 			after, interval = keys[len(keys)-1], 0
 		}
-		return max(interval, rest), j.reopen(ctx, reopen)
+		return rest{usual: max(interval, earned), idle: idle}, j.reopen(ctx, reopen)
 	}
 }
 

@@ -61,7 +61,7 @@ func (w *worker) wantsLook(out int, until time.Time) bool {
 	if w.looks.over || w.batch.Troubled() || w.looks.next.After(until) {
 		return false
 	}
-	return (w.stay && w.behind == 0 && time.Since(w.lastRow) < quietTime) || (out > 0 && w.batch.Queued())
+	return (w.stay && w.behind == 0 && !w.share.crowded() && time.Since(w.lastRow) < quietTime) || (out > 0 && w.batch.Queued())
 }
 
 func (w *worker) look(ctx context.Context) error {

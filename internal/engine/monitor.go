@@ -36,6 +36,8 @@ var errNotChecked = errors.New("not reached yet")
 // failing and what is taking long, and logs the changes.
 type monitor struct {
 	log *slog.Logger
+	// broker, unless nil, keeps that part for all of a crowd's tenants.
+	broker *monitor
 
 	mu      sync.Mutex
 	state   State
@@ -55,8 +57,16 @@ func newMonitor(log *slog.Logger) *monitor {
 	}
 }
 
+func (m *monitor) keeper(p part) *monitor {
+	if p == partBroker && m.broker != nil {
+		return m.broker
+	}
+	return m
+}
+
 // report notes a part's latest result.
 func (m *monitor) report(p part, err error) {
+	m = m.keeper(p)
 	m.mu.Lock()
 	before := m.trouble[p]
 	m.trouble[p] = err
@@ -120,16 +130,16 @@ func (s *step) end() {
 }
 
 func (m *monitor) ready() error {
+	var problems []error
+	for _, p := range []part{partDatabase, partOutbox, partBroker, partDelivery} {
+		if err := m.troubleOf(p); err != nil {
+			problems = append(problems, fmt.Errorf("%s: %w", p, err))
+		}
+	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.stopped {
 		return errors.New("the relay has stopped")
-	}
-	var problems []error
-	for _, p := range []part{partDatabase, partOutbox, partBroker, partDelivery} {
-		if err := m.trouble[p]; err != nil {
-			problems = append(problems, fmt.Errorf("%s: %w", p, err))
-		}
 	}
 	return errors.Join(append(problems, m.stalled(func(s *step) time.Time { return s.start.Add(stallTime) }))...)
 }
@@ -150,8 +160,11 @@ func (m *monitor) stalled(limit func(*step) time.Time) error {
 	return nil
 }
 
-func (m *monitor) working(p part) bool {
+func (m *monitor) working(p part) bool { return m.troubleOf(p) == nil }
+
+func (m *monitor) troubleOf(p part) error {
+	m = m.keeper(p)
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return m.trouble[p] == nil
+	return m.trouble[p]
 }

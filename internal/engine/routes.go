@@ -69,34 +69,35 @@ func (r *routes) takeReturned() []sinks.Route {
 func (j *jobs) prober(shortest time.Duration) job {
 	since := time.Now()
 	var work effort
-	return func(ctx context.Context) (time.Duration, error) {
+	return func(ctx context.Context) (rest, error) {
 		start := time.Now()
 		if !j.monitor.working(partBroker) {
-			return shortest, nil
+			return rest{usual: shortest}, nil
 		}
 		n, err := j.db.ProbeRoutes(ctx, mostRoutes)
+		var idle time.Duration
 		if n > 0 {
 			j.wake.raise()
 		} else {
-			since = start
+			since, idle = start, longestSleep
 		}
-		return max(shortest, min(time.Since(since)/10, longestProbeRest), 25*work.since(start)), err
+		return rest{usual: max(shortest, min(time.Since(since)/10, longestProbeRest), 25*work.since(start)), idle: idle}, err
 	}
 }
 
 // waker makes the rows of routes that are back due. If it is cut short, the next probe starts it again.
 func (j *jobs) waker(routes *routes) job {
-	return func(ctx context.Context) (time.Duration, error) {
+	return func(ctx context.Context) (rest, error) {
 		for _, route := range routes.takeReturned() {
 			for lane := range outboxdb.Lanes {
 				for n := wakeRows; n == wakeRows; j.wake.raise() {
 					var err error
 					if n, err = j.db.WakeRoute(ctx, route, lane, wakeRows); err != nil {
-						return 0, err
+						return rest{}, err
 					}
 				}
 			}
 		}
-		return time.Hour, nil
+		return rest{usual: longestSleep}, nil
 	}
 }

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -57,14 +58,14 @@ func (h *Histogram) Observe(value float64) {
 
 // State returns a copy, and does not ask the database.
 func (e *Engine) State() (copied State) {
+	broker := e.monitor.troubleOf(partBroker)
 	e.monitor.update(func(s *State) {
 		copied = *s
 		copied.Settled, copied.Latency.Within, copied.BatchRows.Within = maps.Clone(s.Settled), slices.Clone(s.Latency.Within), slices.Clone(s.BatchRows.Within)
 		copied.Halted = e.monitor.trouble[partOutbox] != nil
-		broker := e.monitor.trouble[partBroker]
 		copied.DatabaseUp, copied.SinkUp, copied.SinkBlocked = e.monitor.trouble[partDatabase] == nil, broker == nil, errors.Is(broker, sinks.ErrBlocked)
 	})
-	copied.Destination, copied.Listening = e.config.Destination, e.bell.listening.Load()
+	copied.Destination, copied.Listening = e.config.Destination, e.listening()
 	return copied
 }
 
@@ -73,16 +74,32 @@ type backlogCache struct {
 	backlog    outboxdb.Backlog
 	err        error
 	freshUntil time.Time
+	// A tenant's is kept by a job, which last ran at measured.
+	kept     bool
+	measured time.Time
 }
+
+const backlogTimeout = 3 * time.Second
 
 // Backlog asks the database for the unfinished rows. However often it is
 // called, it takes about a fiftieth of one connection's time at most.
+// A tenant gives what it measured after the last change instead.
 func (e *Engine) Backlog() (outboxdb.Backlog, error) {
 	c := &e.backlog
 	c.Lock()
 	defer c.Unlock()
+	if c.kept {
+		backlog := c.backlog
+		if backlog.Rows["pending"] > 0 {
+			backlog.OldestPending += time.Since(c.measured)
+		}
+		if backlog.Rows["retrying"] > 0 {
+			backlog.OldestRetrying += time.Since(c.measured)
+		}
+		return backlog, cmp.Or(e.monitor.troubleOf(partDatabase), c.err)
+	}
 	if start := time.Now(); start.After(c.freshUntil) {
-		ctx, cancel := context.WithTimeout(context.Background(), 3*time.Second)
+		ctx, cancel := context.WithTimeout(context.Background(), backlogTimeout)
 		defer cancel()
 		c.backlog, c.err = e.db.Backlog(ctx, *e.dispatcher.sharedFloors.Load())
 		e.monitor.report(partBacklog, c.err)

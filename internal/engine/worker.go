@@ -41,6 +41,7 @@ type worker struct {
 	// These are shared with the other workers.
 	largeRow *semaphore.Weighted
 	routes   *routes
+	share    *Share                    // a tenant's, or nil
 	unmarked *[outboxdb.Lanes]unmarked // a worker touches only its own lanes' entries
 
 	// The dispatcher's order.
@@ -97,6 +98,11 @@ func (w *worker) run() {
 // Of the claim timeout, reading and publishing may take half. The server ends
 // the claim at eight tenths, which leaves another relay time to take over.
 func (w *worker) attempt() (tooLarge bool) {
+	leave, admitted := w.share.admit(w)
+	if !admitted {
+		return false
+	}
+	defer leave()
 	w.start, w.request.Timeout = time.Now(), w.claimTimeout*8/10
 	ctx, cancel := context.WithDeadline(w.life.marking, w.start.Add(w.request.Timeout))
 	defer cancel()

@@ -1,0 +1,127 @@
+package engine
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/outboxrelay/outbox-relay/internal/wait"
+)
+
+// Crowd is what all the tenants of one destination share: its sink, and its bytes in flight.
+type Crowd struct {
+	config   Config
+	monitor  *monitor // for the broker
+	largeRow *semaphore.Weighted
+	awake    atomic.Int64
+
+	mu        sync.Mutex
+	freeBytes int64
+}
+
+// NewCrowd checks the configuration, whose database and schema it ignores.
+func NewCrowd(config Config) (*Crowd, error) {
+	config.DatabaseURL = "unused"
+	config = config.withDefaults()
+	c := &Crowd{config: config, largeRow: semaphore.NewWeighted(1), freeBytes: int64(config.Workers+bytesDivisor) * config.BatchBytes}
+	c.monitor = newMonitor(config.Logger.With("destination", config.Destination))
+	delete(c.monitor.trouble, partDatabase)
+	return c, config.validate()
+}
+
+// Config returns the configuration with its defaults.
+func (c *Crowd) Config() Config { return c.config }
+
+// Run keeps an eye on the broker until the context ends. While that is down, no tenant tries it.
+func (c *Crowd) Run(ctx context.Context) {
+	for ctx.Err() == nil {
+		_ = checkSink(ctx, c.config.Sink, c.monitor) // it reports by itself
+		_ = wait.For(ctx, time.Second)
+	}
+}
+
+// Ready returns nil while the broker takes messages.
+func (c *Crowd) Ready() error { return c.monitor.ready() }
+
+// Live is as for an Engine.
+func (c *Crowd) Live() error { return c.monitor.live() }
+
+// A claim gets this part of the bytes that are free, so none waits for bytes.
+const bytesDivisor = 4
+
+func (c *Crowd) takeBytes(wanted int64) int64 {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	taken := min(wanted, max(smallestBatchBytes, c.freeBytes/bytesDivisor))
+	c.freeBytes -= taken
+	return taken
+}
+
+func (c *Crowd) giveBytes(n int64) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.freeBytes += n
+}
+
+// spacing is how far apart a tenant repeats what may be in vain, so that all of them together do it only so often.
+func (c *Crowd) spacing() time.Duration {
+	return min(max(awakePoll, time.Duration(c.awake.Load())*5*time.Millisecond), time.Second)
+}
+
+// Share is a crowd's part of one server's connections.
+type Share struct {
+	*Crowd
+	claims places
+	// turns are for claims on a backlog. There are fewer of them, so a quiet tenant never waits behind one.
+	turns places
+	// lobby lets in a few at a time of the visits that no new row has called for.
+	lobby places
+}
+
+// Share lets the crowd have this many claims open on a server.
+func (c *Crowd) Share(claims int) *Share {
+	turns := min(c.config.Workers, max(1, claims-1))
+	return &Share{Crowd: c, claims: make(places, claims), turns: make(places, turns), lobby: make(places, min(2, claims))}
+}
+
+// crowded reports whether claims should end as soon as they can.
+func (s *Share) crowded() bool { return s != nil && len(s.claims) > cap(s.claims)/2 }
+
+// admit waits until the worker may claim, and cuts its batch down to the bytes that it is given.
+func (s *Share) admit(w *worker) (leave func(), ok bool) {
+	if s == nil {
+		return func() {}, true
+	}
+	if !s.claims.take(w.life.accepting) {
+		return nil, false
+	}
+	bytes := s.takeBytes(w.batchBytes)
+	w.batchBytes, w.request.Bytes, w.request.Largest = bytes, min(bytes, w.request.Bytes), min(bytes, w.request.Largest)
+	return func() { s.giveBytes(bytes); s.claims.give() }, true
+}
+
+// places are given out in the order in which they were asked for.
+type places chan struct{}
+
+func (p places) take(ctx context.Context) bool {
+	select {
+	case p <- struct{}{}:
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+func (p places) takeIfFree() bool {
+	select {
+	case p <- struct{}{}:
+		return true
+	default:
+		return false
+	}
+}
+
+func (p places) give() { <-p }

@@ -1,0 +1,202 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"time"
+
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
+)
+
+const (
+	// A tenant with a backlog keeps one turn for turnTime, which pays for its connection and plans.
+	turnTime = 500 * time.Millisecond
+	// Jobs wait for the end of a visit, or for jobPatience.
+	jobPatience = turnTime / 2
+	// jobInterval takes the place of the poll interval in a tenant's jobs.
+	jobInterval = 5 * time.Second
+
+	measurerName part = "measurer"
+)
+
+// visitor runs a tenant's dispatcher and jobs in one goroutine, until there is nothing to do.
+type visitor struct {
+	*dispatcher
+	jobs   *jobs
+	agenda []*entry
+
+	began, left time.Time // the visit or its turn; the visit before
+	turnEnds    time.Time
+}
+
+// entry is a job, and when it is due.
+type entry struct {
+	namedJob
+	ran                time.Time
+	rest               rest
+	signalled, changed bool // since it ran
+}
+
+func (e *entry) due() time.Time {
+	select {
+	case <-e.early:
+		e.signalled = true
+	default:
+	}
+	switch {
+	case e.signalled:
+		return e.ran.Add(e.rest.least)
+	case e.changed:
+		return e.ran.Add(e.rest.usual)
+	}
+	return e.ran.Add(max(e.rest.usual, e.rest.idle))
+}
+
+func newVisitor(e *Engine, share *Share, register func(context.Context) (bool, error)) *visitor {
+	d := e.dispatcher
+	d.share, d.template.share, d.template.largeRow = share, share, share.largeRow
+	v := &visitor{dispatcher: d, jobs: e.newJobs(jobInterval)}
+	v.jobs.rivalled = func() bool { return time.Since(d.sawRival) < e.config.ClaimTimeout }
+	e.backlog.err, e.backlog.kept = errNotChecked, true
+	for _, job := range append(e.namedJobs(v.jobs), namedJob{measurerName, nil, e.measurer()}, namedJob{"registrar", nil, registrar(register)}) {
+		v.agenda = append(v.agenda, &entry{namedJob: job})
+	}
+	return v
+}
+
+// visit returns how long the tenant may sleep if its outbox does not change. While anything fails, it goes on.
+func (v *visitor) visit(life lifetimes, changed *atomic.Bool) time.Duration {
+	v.life, v.template.life, v.next, v.began = life, life, time.Time{}, time.Now()
+	// Writers pay for each sleep with a notification, so dense traffic is polled for.
+	dense := time.Since(v.left) < quietTime
+	defer func() {
+		v.finishAll()
+		v.keepTurns(0)
+		v.left = time.Now()
+	}()
+	for v.wait() && v.awaitTurn() {
+		if changed.Swap(false) {
+			v.noteChange()
+		}
+		v.work(v.began.Add(jobPatience))
+		before, lagged := v.floor.lastSeq, v.floor.lagging()
+		poll, err := v.round(func() {})
+		if poll != nil && (poll.LastSeq != before || lagged || withWork(poll) != 0) {
+			v.noteChange()
+		}
+		switch {
+		case err != nil:
+			v.keepTurns(v.running)
+			v.work(time.Time{})
+		case poll == nil: // it stands by
+			v.keepTurns(0)
+		case v.backlog && v.turns == 0:
+			v.next = time.Time{}
+		case withWork(poll) != 0 || v.running > 0 || v.floor.lagging() || len(v.floor.passed) > 0:
+		case dense && time.Since(v.sawMove) < quietTime:
+		default:
+			v.keepTurns(0)
+			if v.work(time.Time{}); len(v.bell.wake) == 0 {
+				return v.sleep(poll)
+			}
+		}
+	}
+	return 0
+}
+
+// awaitTurn gives up the turns that are not in use, and waits for one if there is a backlog to claim.
+func (v *visitor) awaitTurn() bool {
+	if keep := v.running; v.backlog && time.Now().Before(v.turnEnds) {
+		v.keepTurns(max(1, keep))
+	} else {
+		v.keepTurns(keep)
+	}
+	if v.backlog && v.turns == 0 {
+		asked := time.Now()
+		if !v.share.turns.take(v.life.accepting) {
+			return false
+		}
+		v.turns, v.turnEnds, v.began = 1, time.Now().Add(turnTime), v.began.Add(time.Since(asked))
+	}
+	return true
+}
+
+func (v *visitor) keepTurns(n int) {
+	for ; v.turns > n; v.turns-- {
+		v.share.turns.give()
+	}
+}
+
+func (v *visitor) noteChange() {
+	v.newRows.raise()
+	v.jobs.changed = time.Now()
+	for _, e := range v.agenda {
+		e.changed = true
+	}
+}
+
+// work runs the jobs that are due, if it is past the given time. It lets new rows go first, after one job.
+func (v *visitor) work(notBefore time.Time) {
+	if time.Now().Before(notBefore) || !v.monitor.working(partDatabase) {
+		return
+	}
+	var next *entry
+	for ran := 0; v.life.accepting.Err() == nil && (ran == 0 || len(v.bell.wake)+len(v.done) == 0) && ran < len(v.agenda); ran++ {
+		next = nil
+		for _, e := range v.agenda {
+			// A halted outbox is only measured.
+			if (v.prepared || e.name == measurerName) && (next == nil || e.due().Before(next.due())) {
+				next = e
+			}
+		}
+		if time.Now().Before(next.due()) {
+			return
+		}
+		next.signalled, next.changed = false, false
+		next.rest, next.ran = v.jobs.step(v.life.accepting, next.namedJob), time.Now()
+	}
+}
+
+func (v *visitor) sleep(poll *outboxdb.Poll) time.Duration {
+	sleep := longestSleep
+	for _, e := range v.agenda {
+		sleep = min(sleep, time.Until(e.due()))
+	}
+	for _, lane := range poll.Lanes {
+		if lane.HasRetry && !poll.Paused {
+			sleep = min(sleep, lane.RetryIn-time.Since(v.polled))
+		}
+	}
+	return sleep
+}
+
+// measurer keeps the backlog for scrapes, which could not ask thousands of outboxes.
+func (e *Engine) measurer() job {
+	var work effort
+	return func(ctx context.Context) (rest, error) {
+		start := time.Now()
+		ctx, cancel := context.WithTimeout(ctx, backlogTimeout)
+		defer cancel()
+		backlog, err := e.db.Backlog(ctx, *e.dispatcher.sharedFloors.Load())
+		e.backlog.Lock()
+		defer e.backlog.Unlock()
+		e.backlog.backlog, e.backlog.err, e.backlog.measured = backlog, err, start
+		return rest{usual: max(jobInterval, 50*work.since(start)), idle: longestSleep}, err
+	}
+}
+
+func registrar(register func(context.Context) (bool, error)) job {
+	return func(ctx context.Context) (rest, error) {
+		done, err := register(ctx)
+		if !done {
+			return rest{usual: jobInterval}, err
+		}
+		return rest{usual: time.Minute, idle: longestSleep}, nil
+	}
+}
+
+// ErrLetGo as the cause of a context's end makes a tenant stop within letGoTimeout.
+var ErrLetGo = errors.New("the outbox is let go")
+
+const letGoTimeout = 2 * time.Second
