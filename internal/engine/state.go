@@ -19,6 +19,8 @@ type State struct {
 	Destination string
 
 	DatabaseUp, SinkUp, SinkBlocked, Listening, Paused, Halted bool
+	// Starting is set while the database or the broker is not checked yet, and neither has failed.
+	Starting bool
 
 	Publishes [sinks.PushedBack + 1]uint64 // by outcome
 	Settled   map[rules.Status]uint64
@@ -64,6 +66,7 @@ func (e *Engine) State() (copied State) {
 		copied.Settled, copied.Latency.Within, copied.BatchRows.Within = maps.Clone(s.Settled), slices.Clone(s.Latency.Within), slices.Clone(s.BatchRows.Within)
 		copied.Halted = e.monitor.trouble[partOutbox] != nil
 		copied.DatabaseUp, copied.SinkUp, copied.SinkBlocked = e.monitor.trouble[partDatabase] == nil, broker == nil, errors.Is(broker, sinks.ErrBlocked)
+		copied.Starting = errors.Is(cmp.Or(e.monitor.trouble[partDatabase], broker), errNotChecked) && (broker == nil || errors.Is(broker, errNotChecked))
 	})
 	copied.Destination, copied.Listening = e.config.Destination, e.listening()
 	return copied
