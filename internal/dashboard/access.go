@@ -80,31 +80,33 @@ func (d *Dashboard) private(page pageFunc) pageFunc {
 		if r.operator != "" {
 			return page(r)
 		}
-		next := ""
+		next := r.Folder
 		if r.Method != http.MethodPost {
 			next = strings.TrimPrefix(r.URL.RequestURI(), "/")
 		}
-		return d.signInView(http.StatusForbidden, signInForm{Next: next}), nil
+		return d.signInView(r, http.StatusForbidden, signInForm{Next: next}), nil
 	}
 }
 
 type signInForm struct {
 	Enabled             bool
 	Next, Name, Problem string
+	// Root is where the form is sent. The cookie holds for all that lies below it.
+	Root string
 }
 
-func (d *Dashboard) signInView(status int, form signInForm) view {
+func (d *Dashboard) signInView(r *request, status int, form signInForm) view {
 	token, err := d.config.Token()
-	form.Enabled = token != "" || err != nil
+	form.Enabled, form.Root = token != "" || err != nil, r.Root
 	return view{status: status, Template: "signin", Title: "Sign in", Data: form}
 }
 
-func (d *Dashboard) signInPage(*request) (view, error) {
-	return d.signInView(http.StatusOK, signInForm{}), nil
+func (d *Dashboard) signInPage(r *request) (view, error) {
+	return d.signInView(r, http.StatusOK, signInForm{}), nil
 }
 
 // ownPage matches the only places that signing in leads to.
-var ownPage = regexp.MustCompile(`^[a-z]+(\?[!-~]*)?$`)
+var ownPage = regexp.MustCompile(`^([a-z]+|outbox/[\w.~-]*,[\w.~-]*/[a-z]*)(\?[!-~]*)?$`)
 
 func (d *Dashboard) signIn(r *request) (view, error) {
 	form := signInForm{Next: r.PostFormValue("next"), Name: strings.TrimSpace(r.PostFormValue("name"))}
@@ -123,12 +125,12 @@ func (d *Dashboard) signIn(r *request) (view, error) {
 		setSession(r.response, r.Request, seal(token, form.Name, time.Now().Add(sessionLife)), sessionLife)
 		return view{redirect: cmp.Or(ownPage.FindString(form.Next), "./")}, nil
 	}
-	return d.signInView(http.StatusForbidden, form), nil
+	return d.signInView(r, http.StatusForbidden, form), nil
 }
 
 func (d *Dashboard) signOut(r *request) (view, error) {
 	setSession(r.response, r.Request, "", -time.Second)
-	return view{redirect: "./"}, nil
+	return view{redirect: cmp.Or(ownPage.FindString(r.PostFormValue("next")), "./")}, nil
 }
 
 const (

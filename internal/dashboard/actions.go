@@ -24,12 +24,13 @@ type confirmPage struct {
 	*admin.Plan
 	Action, Back, Until string
 	Note, Problem       string
+	frame
 }
 
 func confirmView(r *request, plan *admin.Plan, until time.Time, status int, problem string) view {
 	page := confirmPage{
 		Plan: plan, Action: string(plan.Verb) + "?" + r.URL.Query().Encode(), Back: "dead",
-		Until: until.Format(time.RFC3339Nano), Note: r.PostFormValue("note"), Problem: problem,
+		Until: until.Format(time.RFC3339Nano), Note: r.PostFormValue("note"), Problem: problem, frame: r.frame,
 	}
 	if id, err := outboxdb.ParseID(r.URL.Query().Get("id")); err == nil {
 		page.Back = "message?id=" + id
@@ -89,8 +90,8 @@ func (d *Dashboard) carryOut(r *request, plan *admin.Plan, until time.Time) view
 	d.config.Log.Info("an operator used the dashboard", "action", plan.Verb, "operator", term.Line(r.operator), "messages", result.Changed)
 	if err != nil {
 		return problem(http.StatusServiceUnavailable, "The "+string(plan.Verb)+" did not finish",
-			fmt.Sprintf("It changed at least %d of %s. Repeat it for the rest, or use `relay %s`.",
-				result.Changed, term.Plural(plan.Total, "message"), plan.Verb), err)
+			fmt.Sprintf("It changed at least %d of %s. Repeat it for the rest, or use %s.",
+				result.Changed, term.Plural(plan.Total, "message"), d.command(string(plan.Verb))), err)
 	}
 	if id, err := outboxdb.ParseID(r.URL.Query().Get("id")); err == nil {
 		return view{redirect: "message?id=" + id}

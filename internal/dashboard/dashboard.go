@@ -46,20 +46,23 @@ type Dashboard struct {
 	history history
 	status  statusCache
 	// acting lets one action run at a time, which leaves a connection for pages.
-	acting sync.Mutex
+	acting *sync.Mutex
 	// readLimit is how long a page may wait for the database.
 	readLimit time.Duration
-	isInbox   bool
 }
 
 // New does no work in the background. Record fills the charts.
 func New(config Config) *Dashboard {
-	return &Dashboard{config: config, readLimit: 10 * time.Second}
+	return &Dashboard{config: config, acting: new(sync.Mutex), readLimit: 10 * time.Second}
 }
 
 // Handler serves the pages.
 func (d *Dashboard) Handler() http.Handler {
-	return d.handler(map[string]pageFunc{
+	return d.handler(frame{Destination: d.config.Destination}, d.pages())
+}
+
+func (d *Dashboard) pages() map[string]pageFunc {
+	return map[string]pageFunc{
 		"GET /{$}":      d.overview,
 		"GET /dead":     d.private(d.deadLetters),
 		"GET /blocked":  d.private(d.blockedKeys),
@@ -70,19 +73,19 @@ func (d *Dashboard) Handler() http.Handler {
 		"POST /retry":   d.private(d.apply(outboxdb.Retry)),
 		"GET /discard":  d.private(d.preview(outboxdb.Discard)),
 		"POST /discard": d.private(d.apply(outboxdb.Discard)),
-	})
+	}
 }
 
-// handler adds signing in to the pages. All lie at the top and link to each
-// other by relative addresses, so a proxy can put them under any path.
-func (d *Dashboard) handler(pages map[string]pageFunc) http.Handler {
+// handler adds signing in to the pages. They link to each other by relative
+// addresses, so a proxy can put them under any path.
+func (d *Dashboard) handler(top frame, pages map[string]pageFunc) http.Handler {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /static/{name}", func(w http.ResponseWriter, r *http.Request) {
 		http.ServeFileFS(w, r, files, "static/"+r.PathValue("name"))
 	})
 	pages["GET /signin"], pages["POST /signin"], pages["POST /signout"] = d.signInPage, d.signIn, d.signOut
 	for pattern, page := range pages {
-		mux.Handle(pattern, d.serve(page))
+		mux.Handle(pattern, d.serve(top, page))
 	}
 	return guard(d.config.Hosts, mux)
 }

@@ -91,7 +91,11 @@ type rates struct{ in, out float64 }
 
 func (d *Dashboard) readCounters() counters {
 	s := d.config.Engine.State()
-	return counters{float64(s.Settled[rules.Sent] + s.Settled[rules.Unconfirmed]), s.Latency}
+	return counters{sentBy(s), s.Latency}
+}
+
+func sentBy(s engine.State) float64 {
+	return float64(s.Settled[rules.Sent] + s.Settled[rules.Unconfirmed])
 }
 
 // sendRate averages over a minute even in the relay's first, to match the rates

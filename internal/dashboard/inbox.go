@@ -37,10 +37,8 @@ type inboxPages struct {
 
 // ForInbox serves the pages of an inbox. Of the config it takes Token, Hosts and Log.
 func ForInbox(config Config, store inboxdb.Store, receiver Receiver) http.Handler {
-	config.Destination = "Inbox"
 	p := &inboxPages{Dashboard: New(config), store: store, receiver: receiver}
-	p.isInbox = true
-	return p.handler(map[string]pageFunc{
+	return p.handler(frame{Destination: "Inbox", IsInbox: true}, map[string]pageFunc{
 		"GET /{$}":      p.overview,
 		"GET /messages": p.private(p.list),
 		"GET /search":   p.private(p.list),

@@ -57,6 +57,8 @@ type listPage struct {
 	// Elsewhere marks messages of other destinations, which these pages do not open.
 	Elsewhere bool
 	Searched  bool
+	// Everywhere is the address of the same search in all outboxes, if there are many.
+	Everywhere string
 }
 
 func (d *Dashboard) messages(r *request) (view, error) {
@@ -83,24 +85,32 @@ func older(query url.Values, page *outboxdb.Page) string {
 	return "messages?" + query.Encode()
 }
 
-// search tries the text as an id, as a key, and as a key that was pasted with
-// spaces or quotes. A message in the wrong destination is a common reason for
-// "it never arrived", so other destinations come last rather than not at all.
+// pastedAround is what comes along when people copy a key or a name.
+const pastedAround = " \t\r\n\"'\uFEFF"
+
+// guesses tries a text as an id, as a key, and as a key that was pasted with spaces or quotes.
+func guesses(text string) (all []outboxdb.Filter) {
+	if id, err := outboxdb.ParseID(text); err == nil {
+		all = append(all, outboxdb.Filter{IDs: []string{id}})
+	}
+	all = append(all, outboxdb.Filter{Key: &text})
+	if bare := strings.Trim(text, pastedAround); bare != text {
+		all = append(all, outboxdb.Filter{Key: &bare})
+	}
+	return all
+}
+
+// search looks in other destinations last rather than not at all, since a
+// message in the wrong one is a common reason for "it never arrived".
 func (d *Dashboard) search(r *request) (view, error) {
 	text := r.FormValue("q")
-	var guesses []outboxdb.Filter
-	if id, err := outboxdb.ParseID(text); err == nil {
-		guesses = append(guesses, outboxdb.Filter{IDs: []string{id}})
-	}
-	guesses = append(guesses, outboxdb.Filter{Key: &text})
-	if bare := strings.Trim(text, " \t\r\n\"'\uFEFF"); bare != text {
-		guesses = append(guesses, outboxdb.Filter{Key: &bare})
-	}
-
 	list := listPage{Heading: "Search", Subject: text, Searched: true, Page: &outboxdb.Page{}}
+	if r.IsMany {
+		list.Everywhere = r.Root + "search?" + url.Values{"q": {text}}.Encode()
+	}
 	found := func() (view, error) { return view{Template: "messages", Title: "Search", Query: text, Data: list}, nil }
 	for _, destination := range []string{d.config.Destination, ""} {
-		for _, f := range guesses {
+		for _, f := range guesses(text) {
 			f.Destination = destination
 			page, err := d.config.Admin.List(r.Context(), f, "", pageRows)
 			switch {

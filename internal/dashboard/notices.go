@@ -7,6 +7,7 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/engine"
+	"github.com/outboxrelay/outbox-relay/internal/migrate"
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
@@ -25,7 +26,7 @@ func (d *Dashboard) notices(s *admin.Status, statusErr error) []notice {
 	all := d.outage(s, state)
 	if statusErr != nil && state.DatabaseUp {
 		n := notice{Tone: "warn", Title: "The figures cannot be read.", Detail: statusErr.Error(),
-			Advice: "`relay doctor` checks the database and the role's grants."}
+			Advice: d.command("doctor") + " checks the database and the role's grants."}
 		if errors.Is(statusErr, errNoStatusYet) {
 			n = notice{Tone: "warn", Title: "Waiting for PostgreSQL.", Advice: "The figures appear when it answers."}
 		}
@@ -33,7 +34,7 @@ func (d *Dashboard) notices(s *admin.Status, statusErr error) []notice {
 	}
 	if s != nil && s.Paused != nil || s == nil && state.Paused {
 		all = append(all, notice{Tone: "warn", Title: "This destination is paused.", Detail: problemText(s, "paused"),
-			Advice: "No relay sends its messages until you run `relay resume --destination " + term.Word(d.config.Destination) + "`."})
+			Advice: "No relay sends its messages until you run " + d.command("resume --destination "+term.Word(d.config.Destination)) + "."})
 	}
 	return all
 }
@@ -62,23 +63,34 @@ func (d *Dashboard) outage(s *admin.Status, state engine.State) []notice {
 	if unready != nil {
 		n.Detail = unready.Error()
 	}
-	switch stalled := problemText(s, "stalled"); {
+	switch stalled, ofMany := problemText(s, "stalled"), d.config.Admin.Outbox != ""; {
+	case ofMany && state.Starting:
+		n = notice{Tone: "warn", Title: "The relay is starting on this outbox.", Advice: waiting}
+	case ofMany && outboxdb.IsLockTimeout(unready):
+		n.Title, n.Advice = "Another transaction has locked the outbox.", waiting+d.command("doctor")+" looks for long transactions."
+	case ofMany && errors.Is(unready, migrate.ErrOutdated):
+		n.Title, n.Advice = "The outbox does not match this relay.", unservedBy(unready).Cause
 	case !state.DatabaseUp:
 		n.Title, n.Advice = "PostgreSQL is down or out of reach.", "Nothing is sent until it answers. The relay keeps trying."
 	case state.Halted:
-		n.Title, n.Advice = "The relay has halted to keep its guarantees.", waiting+"`relay doctor` names the cause and the remedy."
+		n.Title, n.Advice = "The relay has halted to keep its guarantees.", waiting+d.command("doctor")+" names the cause and the remedy."
 	case state.SinkBlocked:
 		n.Title, n.Advice = "The broker has blocked publishers.", waiting+"Check its memory and disk."
 	case !state.SinkUp:
-		n.Title, n.Advice = "The broker is down or out of reach.", waiting+"`relay doctor` tests the broker."
+		n.Title, n.Advice = "The broker is down or out of reach.", waiting+d.command("doctor")+" tests the broker."
 	case unready != nil:
-		n.Title, n.Advice = "The relay is not sending.", waiting+"PostgreSQL or the broker is failing or slow: `relay doctor` tests both."
+		n.Title, n.Advice = "The relay is not sending.", waiting+"PostgreSQL or the broker is failing or slow: "+d.command("doctor")+" tests both."
 	case stalled != "":
-		n.Title, n.Advice, n.Detail = "Nothing has been sent for a minute.", waiting+"`relay doctor` looks for the cause.", stalled
+		n.Title, n.Advice, n.Detail = "Nothing has been sent for a minute.", waiting+d.command("doctor")+" looks for the cause.", stalled
 	default:
 		return nil
 	}
 	return []notice{n}
+}
+
+// command writes one for advice, naming the outbox if it is one of many.
+func (d *Dashboard) command(words string) string {
+	return "`" + admin.Command(d.config.Admin.Outbox, words) + "`"
 }
 
 func problemText(s *admin.Status, kind string) string {

@@ -8,7 +8,7 @@ import (
 	"html/template"
 	"math"
 	"net/http"
-	"strings"
+	"regexp"
 	"sync"
 	"time"
 
@@ -23,6 +23,15 @@ type request struct {
 	*http.Request
 	response http.ResponseWriter
 	operator string // empty unless signed in
+	frame
+}
+
+// frame is what a page is about, and where it lies.
+type frame struct {
+	IsInbox, IsMany bool
+	Destination     string
+	// On the pages of one outbox among many, Root leads up to the table, and Folder from there back down.
+	Outbox, Root, Folder string
 }
 
 type pageFunc func(*request) (view, error)
@@ -34,15 +43,15 @@ type view struct {
 
 	Template, Title, Query string
 	Data                   any
-	Destination, Operator  string
-	IsInbox                bool
+	Operator               string
+	frame
 }
 
 // Whatever came from a message goes through visible, lines or cut, which spell
 // out the characters that a browser would hide or obey. html/template sees to markup.
 var templateFuncs = template.FuncMap{
 	"visible": term.Line, "lines": term.Block, "cut": term.Cut,
-	"plural": term.Plural[int64], "comma": humanize.Comma, "ago": ago, "stamp": stamp, "span": span, "split": strings.Split,
+	"plural": term.Plural[int64], "comma": humanize.Comma, "ago": ago, "stamp": stamp, "span": span, "split": splitProse, "outboxes": outboxCount,
 	"odd":   func(n int) bool { return n%2 == 1 },
 	"bytes": func(n int) string { return humanize.IBytes(uint64(n)) },
 }
@@ -51,6 +60,7 @@ var templates = sync.OnceValue(func() map[string]*template.Template {
 	all := map[string]*template.Template{}
 	for _, name := range []string{
 		"overview", "signin", "dead", "blocked", "messages", "message", "confirm", "problem",
+		"table", "found", "unserved",
 		"inbox", "inbox_messages", "inbox_message", "inbox_confirm",
 	} {
 		all[name] = template.Must(template.New("layout.html").Funcs(templateFuncs).ParseFS(files,
@@ -59,12 +69,12 @@ var templates = sync.OnceValue(func() map[string]*template.Template {
 	return all
 })
 
-func (d *Dashboard) serve(page pageFunc) http.HandlerFunc {
+func (d *Dashboard) serve(top frame, page pageFunc) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		ctx, cancel := context.WithTimeout(r.Context(), d.readLimit)
 		defer cancel()
-		operator := d.operator(r)
-		v, err := page(&request{Request: r.WithContext(ctx), response: w, operator: operator})
+		asked := &request{Request: r.WithContext(ctx), response: w, operator: d.operator(r), frame: top}
+		v, err := page(asked)
 		if err != nil {
 			v = explain(err)
 		}
@@ -73,7 +83,7 @@ func (d *Dashboard) serve(page pageFunc) http.HandlerFunc {
 			w.WriteHeader(http.StatusSeeOther)
 			return
 		}
-		v.Destination, v.Operator, v.IsInbox = d.config.Destination, operator, d.isInbox
+		v.Operator, v.frame = asked.operator, asked.frame
 		var html bytes.Buffer
 		if err := templates()[v.Template].Execute(&html, v); err != nil {
 			d.config.Log.Error("the dashboard cannot draw a page", "page", v.Template, "error", err)
@@ -105,6 +115,25 @@ func explain(err error) view {
 			"Reload to try again. The relay's commands wait longer than a page does.", nil)
 	}
 	return problem(http.StatusServiceUnavailable, "The database cannot be read", "Reload to try again. `relay doctor` checks the database.", err)
+}
+
+// command is one in backquotes. It may have more of them in a name that is quoted for the shell.
+var command = regexp.MustCompile("`((?:\\\\.|'[^']*'|[^`])*)`")
+
+// splitProse gives the words of some advice and its commands in turn.
+func splitProse(text string) (parts []string) {
+	end := 0
+	for _, at := range command.FindAllStringSubmatchIndex(text, -1) {
+		parts, end = append(parts, text[end:at[0]], text[at[2]:at[3]]), at[1]
+	}
+	return append(parts, text[end:])
+}
+
+func outboxCount(n int) string {
+	if n == 1 {
+		return "1 outbox"
+	}
+	return humanize.Comma(int64(n)) + " outboxes"
 }
 
 // figure writes a number with about three digits.

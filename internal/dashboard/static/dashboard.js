@@ -53,8 +53,10 @@ async function refresh() {
     try {
       const response = await fetch(location.href, { signal: AbortSignal.timeout(10_000) });
       if (response.status === 403) return location.reload(); // the sign-in has ended
-      if (!response.ok) throw new Error(response.statusText);
       const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
+      const served = !fresh.getElementById("unserved");
+      if (served && !response.ok) throw new Error(response.statusText);
+      if (served !== !document.getElementById("unserved")) return location.reload(); // the outbox went or came back
       replaceLiveParts(fresh);
       root.classList.remove("stale");
       if (!fresh.querySelector("[data-refresh]")) return;

@@ -1,0 +1,134 @@
+package dashboard
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/wait"
+)
+
+const (
+	// mostBoards bounds the places that have charts. An hour of one takes about half a megabyte.
+	mostBoards = 32
+	// boardRest is how long a place keeps them with neither a viewer nor work.
+	boardRest = 15 * time.Minute
+)
+
+// board is the pages of a place that has a viewer or work.
+type board struct {
+	*Dashboard
+	viewed, worked time.Time
+	batches        float64 // only Record uses it
+}
+
+// activity is what the last survey saw of a place that has had work.
+type activity struct {
+	sent    float64
+	pending int64
+	oldest  time.Duration
+	moved   time.Time // when a message last left, as far as the surveys can tell
+}
+
+// open returns a place's pages. A viewer may take the room of the board that has gone longest without one.
+func (m *Many) open(p place) *Dashboard {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.boards[p.engine] == nil {
+		if len(m.boards) >= mostBoards {
+			delete(m.boards, slices.MinFunc(slices.Collect(maps.Keys(m.boards)), func(a, b Engine) int {
+				return m.boards[a].viewed.Compare(m.boards[b].viewed)
+			}))
+		}
+		m.boards[p.engine] = m.newBoard(p)
+	}
+	m.boards[p.engine].viewed = time.Now()
+	return m.boards[p.engine].Dashboard
+}
+
+func (m *Many) newBoard(p place) *board {
+	config := m.site.config
+	config.Destination, config.Sink, config.Retains = p.destination.Name, p.destination.Sink, p.destination.Retains
+	config.Engine, config.Admin = p.engine, admin.Named(p.outbox.DB, p.outbox.Name)
+	config.Log = config.Log.With("outbox", p.outbox.Name, "destination", p.destination.Name)
+	return &board{Dashboard: &Dashboard{config: config, acting: m.site.acting, readLimit: m.site.readLimit}}
+}
+
+// Record keeps the charts' history of all places, in one goroutine, until the context ends.
+func (m *Many) Record(ctx context.Context) {
+	for tick := 0; ctx.Err() == nil; tick++ {
+		surveying := tick%int(backlogInterval/sampleInterval) == 0
+		if surveying {
+			m.survey(time.Now())
+		}
+		m.mu.Lock()
+		boards := slices.Collect(maps.Values(m.boards))
+		m.mu.Unlock()
+		for _, b := range boards {
+			b.history.counters.add(b.readCounters())
+			if surveying {
+				b.batches = b.recordBacklog(b.batches)
+			}
+		}
+		_ = wait.For(ctx, sampleInterval)
+	}
+}
+
+// survey notes which places move, gives those with work a board while there is
+// room, and forgets those that rest or are gone.
+func (m *Many) survey(now time.Time) {
+	places := m.places()
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	seen, kept := map[Engine]activity{}, map[Engine]*board{}
+	var wanting []place
+	for _, p := range places {
+		if p.engine == nil {
+			continue
+		}
+		before := m.activity[p.engine]
+		after := before.next(p.engine, now)
+		if after.sent > 0 || after.pending > 0 {
+			seen[p.engine] = after
+		}
+		b, working := m.boards[p.engine], after.sent != before.sent || after.pending > 0
+		switch {
+		case b == nil && working:
+			wanting = append(wanting, p)
+		case b != nil && working:
+			b.worked, kept[p.engine] = now, b
+		case b != nil && min(now.Sub(b.viewed), now.Sub(b.worked)) < boardRest:
+			kept[p.engine] = b
+		}
+	}
+	for _, p := range wanting[:min(len(wanting), mostBoards-len(kept))] {
+		kept[p.engine] = m.newBoard(p)
+		kept[p.engine].worked = now
+	}
+	m.activity, m.boards = seen, kept
+}
+
+// next also takes a backlog that shrinks for movement, since another relay may do the sending.
+func (a activity) next(e Engine, now time.Time) activity {
+	next := a
+	next.sent = sentBy(e.State())
+	if b, err := e.Backlog(); err == nil {
+		next.pending, next.oldest = b.Rows["pending"], b.OldestPending
+	}
+	if a.pending == 0 || next.sent != a.sent || next.pending < a.pending || next.oldest < a.oldest {
+		next.moved = now
+	}
+	return next
+}
+
+// stillFor is how long a place's backlog has been seen not to move.
+func (m *Many) stillFor(e Engine) time.Duration {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if a := m.activity[e]; a.pending > 0 {
+		return time.Since(a.moved)
+	}
+	return 0
+}
