@@ -118,8 +118,10 @@ func conditions(e Engine, b outboxdb.Backlog, unmeasured error, still time.Durat
 		all = append(all, outage)
 	case outboxdb.IsLockTimeout(unmeasured):
 		all = append(all, unservedBy(unmeasured))
+	case errors.Is(unmeasured, engine.ErrUnmeasured):
+		add(true, starting, "Its backlog has not been measured yet.")
 	case unmeasured != nil:
-		all = append(all, because(starting, "Its backlog has not been measured yet.", unmeasured))
+		all = append(all, because(stalled, "Its backlog cannot be measured.", unmeasured))
 	case s.Paused || b.OldestPending < tooLong:
 	case still >= tooLong:
 		add(true, stalled, "Messages wait, and none has been sent for a minute.")

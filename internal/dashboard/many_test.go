@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/outboxrelay/outbox-relay/internal/engine"
 	"github.com/outboxrelay/outbox-relay/internal/migrate"
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/rules"
@@ -29,7 +30,7 @@ func TestTheTableNamesTheWorstFirst(t *testing.T) {
 	rest := table.text()
 	for _, want := range []string{
 		"1 unreachable · All outboxes", "12 outboxes · 1 destination · 1,000,059 messages waiting", "1 unreachable 1 not migrated 1 locked",
-		"l/* default unreachable Its database does not answer, or refuses the relay. not known",
+		"l/* default unreachable The relay cannot look for the outboxes that the * stands for. not known",
 		"k/old default not migrated", "j/locked default locked", "i/halted default halted", "h/broker default broker down",
 		"g/stalled default stalled", "f/dead default dead letters", "discard them. paused", "0 – 1,200", "e/retrying default retrying", "7 – 0",
 		"d/paused default paused Nothing", "c/behind default behind", "1,000,000 60 min 0", "b/starting default starting", "a/ok default ok 3 1 s 0",
@@ -45,6 +46,12 @@ func TestTheTableNamesTheWorstFirst(t *testing.T) {
 	assert.NotContains(t, table.html+unserved.html, "private")
 	assert.Contains(t, m.signIn(m.get("signin")).text(), "private-cause")
 	assert.Contains(t, m.follow(table, "l/*").text(), "private-cause")
+}
+
+func TestOnlyAFirstMeasurementCountsAsStarting(t *testing.T) {
+	for err, want := range map[error]health{engine.ErrUnmeasured: starting, errors.New("permission denied"): stalled} {
+		assert.Equal(t, want, conditions(working(), outboxdb.Backlog{}, err, 0)[0].Health, err)
+	}
 }
 
 func TestTheTableSaysWhatItLeavesOut(t *testing.T) {

@@ -105,6 +105,9 @@ func (m *Many) row(p place) row {
 	r := row{Outbox: p.outbox.Name, Destination: p.destination.Name, Folder: folder(p.outbox.Name, p.destination.Name)}
 	if p.engine == nil {
 		r.condition = unservedBy(p.outbox.Err)
+		if strings.Contains(r.Outbox, "*") {
+			r.Cause = "The relay cannot look for the outboxes that the * stands for."
+		}
 		return r
 	}
 	b, err := p.engine.Backlog()

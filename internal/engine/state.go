@@ -19,7 +19,7 @@ type State struct {
 	Destination string
 
 	DatabaseUp, SinkUp, SinkBlocked, Listening, Paused, Halted bool
-	// Starting is set while the database or the broker is not checked yet, and neither has failed.
+	// Starting is set until the database, and after it the broker, has first been checked.
 	Starting bool
 
 	Publishes [sinks.PushedBack + 1]uint64 // by outcome
@@ -66,7 +66,7 @@ func (e *Engine) State() (copied State) {
 		copied.Settled, copied.Latency.Within, copied.BatchRows.Within = maps.Clone(s.Settled), slices.Clone(s.Latency.Within), slices.Clone(s.BatchRows.Within)
 		copied.Halted = e.monitor.trouble[partOutbox] != nil
 		copied.DatabaseUp, copied.SinkUp, copied.SinkBlocked = e.monitor.trouble[partDatabase] == nil, broker == nil, errors.Is(broker, sinks.ErrBlocked)
-		copied.Starting = errors.Is(cmp.Or(e.monitor.trouble[partDatabase], broker), errNotChecked) && (broker == nil || errors.Is(broker, errNotChecked))
+		copied.Starting = errors.Is(cmp.Or(e.monitor.trouble[partDatabase], broker), errNotChecked)
 	})
 	copied.Destination, copied.Listening = e.config.Destination, e.listening()
 	return copied
@@ -81,6 +81,9 @@ type backlogCache struct {
 	kept     bool
 	measured time.Time
 }
+
+// ErrUnmeasured is what a tenant's Backlog gives at first.
+var ErrUnmeasured = errors.New("not measured yet")
 
 const backlogTimeout = 3 * time.Second
 

@@ -58,7 +58,7 @@ func newVisitor(e *Engine, share *Share, register func(context.Context) (bool, e
 	d.share, d.template.share, d.template.largeRow = share, share, share.largeRow
 	v := &visitor{dispatcher: d, jobs: e.newJobs(jobInterval)}
 	v.jobs.rivalled = func() bool { return time.Since(d.sawRival) < e.config.ClaimTimeout }
-	e.backlog.err, e.backlog.kept = errNotChecked, true
+	e.backlog.err, e.backlog.kept = ErrUnmeasured, true
 	for _, job := range append(e.namedJobs(v.jobs), namedJob{measurerName, nil, e.measurer()}, namedJob{"registrar", nil, registrar(register)}) {
 		v.agenda = append(v.agenda, &entry{namedJob: job})
 	}
