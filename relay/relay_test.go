@@ -24,7 +24,7 @@ func TestEachSettingReachesTheEngine(t *testing.T) {
 	config := Config{
 		DatabaseURL: "a", ListenDatabaseURL: "b", BeforeConnect: hook, BeforeListen: hook, Sink: stdout.New(io.Discard), Destination: "c",
 		PollOnly: true, PollInterval: 1, Workers: 2, BatchSize: 3, BatchBytes: 4, RateLimit: 5, AtMostOnce: true, MaxAttempts: 6,
-		RetryMin: 7, RetryMax: 8, SkipDead: true, ClaimTimeout: 9, ShutdownTimeout: 10, Retention: 11, Logger: slog.Default(),
+		RetryMin: 7, RetryMax: 8, Schema: "d", SkipDead: true, ClaimTimeout: 9, ShutdownTimeout: 10, Retention: 11, Logger: slog.Default(),
 	}
 	passed := reflect.ValueOf(config.forEngine())
 	for field, value := range reflect.ValueOf(config).Fields() {

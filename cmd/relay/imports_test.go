@@ -23,7 +23,7 @@ func TestImportGraph(t *testing.T) {
 	for pkg, allowed := range map[string][]string{
 		"sinks":            {},
 		"migrations":       {},
-		"outbox":           {pgx, otel + "/propagation$", otel + "/trace$"},
+		"outbox":           {pgx, "./internal/pgschema$", otel + "/propagation$", otel + "/trace$"},
 		"relay":            {pgx, prometheus, "golang.org/x/", "github.com/google/uuid", "./internal/", "./migrations", "./sinks$"},
 		"inbox":            inbox,
 		"inbox/rabbitmq":   slices.Concat(inbox, []string{"github.com/rabbitmq/amqp091-go", "./sinks/rabbitmq$", "./sinks/internal/"}),
