@@ -28,27 +28,39 @@ type Destination struct {
 	Retains    bool
 }
 
+// Daemon describes what a Many shows.
+type Daemon struct {
+	// Several is whether its settings can select more than one outbox.
+	Several      bool
+	Destinations []Destination
+	// Outboxes gives them in the order of their names, without asking a database.
+	Outboxes func() []Outbox
+}
+
 // Many is a table of a daemon's outboxes, which leads to the pages of each.
 type Many struct {
-	site         *Dashboard
-	destinations []Destination
-	outboxes     func() []Outbox
+	site   *Dashboard
+	daemon Daemon
 
 	mu       sync.Mutex
 	boards   map[Engine]*board
 	activity map[Engine]activity
 }
 
-// ForMany takes Token, Hosts and Log from the config. The function gives the
-// outboxes in the order of their names, without asking a database. Record fills
-// the charts and notices stalls.
-func ForMany(config Config, destinations []Destination, outboxes func() []Outbox) *Many {
-	return &Many{site: New(config), destinations: destinations, outboxes: outboxes, boards: map[Engine]*board{}}
+// ForMany takes Token, Hosts and Log from the config. Record fills the charts and notices stalls.
+func ForMany(config Config, daemon Daemon) *Many {
+	return &Many{site: New(config), daemon: daemon, boards: map[Engine]*board{}}
 }
+
+// sole reports whether there can be only one place, which needs no table.
+func (m *Many) sole() bool { return !m.daemon.Several && len(m.daemon.Destinations) == 1 }
 
 // Handler serves the table at the top, and the pages of each place in a folder.
 // Their relative links thus stay with that place.
 func (m *Many) Handler() http.Handler {
+	if m.sole() {
+		return m.soleHandler()
+	}
 	pages := map[string]pageFunc{
 		"GET /{$}":    m.table,
 		"GET /search": m.site.private(m.search),
@@ -64,6 +76,24 @@ func (m *Many) Handler() http.Handler {
 	return m.site.handler(frame{IsMany: true, Destination: "All outboxes"}, pages)
 }
 
+// soleHandler has the routes of a Dashboard.
+func (m *Many) soleHandler() http.Handler {
+	pages := m.site.pages()
+	for pattern := range pages {
+		pages[pattern] = func(r *request) (view, error) {
+			switch all := m.places(); {
+			case len(all) == 0:
+				return unserved(r, http.StatusServiceUnavailable, condition{Cause: "Its database has not answered yet."}), nil
+			case all[0].engine == nil:
+				return unserved(r, http.StatusServiceUnavailable, unservedBy(all[0].outbox.Err)), nil
+			default:
+				return m.open(all[0]).pages()[pattern](r)
+			}
+		}
+	}
+	return m.site.handler(frame{Destination: m.daemon.Destinations[0].Name}, pages)
+}
+
 // place is one destination of one outbox.
 type place struct {
 	outbox      Outbox
@@ -72,8 +102,8 @@ type place struct {
 }
 
 func (m *Many) places() (all []place) {
-	for _, o := range m.outboxes() {
-		for i, destination := range m.destinations {
+	for _, o := range m.daemon.Outboxes() {
+		for i, destination := range m.daemon.Destinations {
 			p := place{outbox: o, destination: destination}
 			if i < len(o.Engines) {
 				p.engine = o.Engines[i]

@@ -51,7 +51,10 @@ func (m *Many) open(p place) *Dashboard {
 func (m *Many) newBoard(p place) *board {
 	config := m.site.config
 	config.Destination, config.Sink, config.Retains = p.destination.Name, p.destination.Sink, p.destination.Retains
-	config.Engine, config.Admin = p.engine, admin.Named(p.outbox.DB, p.outbox.Name)
+	config.Engine, config.Admin = p.engine, admin.New(p.outbox.DB)
+	if m.daemon.Several {
+		config.Admin.Outbox = p.outbox.Name
+	}
 	config.Log = config.Log.With("outbox", p.outbox.Name, "destination", p.destination.Name)
 	return &board{Dashboard: &Dashboard{config: config, acting: m.site.acting, readLimit: m.site.readLimit}}
 }
@@ -77,12 +80,12 @@ func (m *Many) Record(ctx context.Context) {
 }
 
 // survey notes which places move, gives those with work a board while there is
-// room, and forgets those that rest or are gone.
+// room, and takes it from those that rest.
 func (m *Many) survey(now time.Time) {
 	places := m.places()
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	seen, kept := map[Engine]activity{}, map[Engine]*board{}
+	seen := map[Engine]activity{}
 	var wanting []place
 	for _, p := range places {
 		if p.engine == nil {
@@ -93,21 +96,21 @@ func (m *Many) survey(now time.Time) {
 		if after.sent > 0 || after.pending > 0 {
 			seen[p.engine] = after
 		}
-		b, working := m.boards[p.engine], after.sent != before.sent || after.pending > 0
-		switch {
-		case b == nil && working:
+		if after.sent == before.sent && after.pending == 0 && !m.sole() {
+			continue
+		}
+		if b := m.boards[p.engine]; b != nil {
+			b.worked = now
+		} else {
 			wanting = append(wanting, p)
-		case b != nil && working:
-			b.worked, kept[p.engine] = now, b
-		case b != nil && min(now.Sub(b.viewed), now.Sub(b.worked)) < boardRest:
-			kept[p.engine] = b
 		}
 	}
-	for _, p := range wanting[:min(len(wanting), mostBoards-len(kept))] {
-		kept[p.engine] = m.newBoard(p)
-		kept[p.engine].worked = now
+	m.activity = seen
+	maps.DeleteFunc(m.boards, func(_ Engine, b *board) bool { return min(now.Sub(b.viewed), now.Sub(b.worked)) >= boardRest })
+	for _, p := range wanting[:min(len(wanting), mostBoards-len(m.boards))] {
+		m.boards[p.engine] = m.newBoard(p)
+		m.boards[p.engine].worked = now
 	}
-	m.activity, m.boards = seen, kept
 }
 
 // next also takes a backlog that shrinks for movement, since another relay may do the sending.

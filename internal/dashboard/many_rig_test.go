@@ -67,11 +67,11 @@ func newManyRig(t *testing.T, destinations ...string) *manyRig {
 		all = append(all, Destination{Name: name, Sink: "kafka", Retains: true})
 	}
 	config := Config{Log: slog.New(slog.NewTextHandler(t.Output(), nil)), Token: func() (string, error) { return testToken, nil }}
-	m.many = ForMany(config, all, func() []Outbox {
+	m.many = ForMany(config, Daemon{Several: true, Destinations: all, Outboxes: func() []Outbox {
 		m.listMu.Lock()
 		defer m.listMu.Unlock()
 		return slices.Clone(m.list)
-	})
+	}})
 	m.many.site.readLimit = time.Minute
 	m.server = httptest.NewServer(m.many.Handler())
 	t.Cleanup(m.server.Close)
@@ -99,7 +99,7 @@ func (m *manyRig) drop(name string) {
 func (m *manyRig) tenant(name string, changes ...func(*played)) *rig {
 	r := newRig(m.t)
 	o := Outbox{Name: name, DB: outboxdb.New(r.pool, outboxdb.DefaultSchema)}
-	for range m.many.destinations {
+	for range m.many.daemon.Destinations {
 		o.Engines = append(o.Engines, working(changes...))
 	}
 	m.put(o)

@@ -53,7 +53,7 @@ func (m *Many) search(r *request) (view, error) {
 	}
 	each, from := m.site.readLimit/5, r.FormValue("from")
 	end, _ := r.Context().Deadline()
-	left := slices.DeleteFunc(slices.Clone(m.outboxes()), func(o Outbox) bool { return o.Name < from })
+	left := slices.DeleteFunc(slices.Clone(m.daemon.Outboxes()), func(o Outbox) bool { return o.Name < from })
 	for hits := 0; len(left) > 0 && hits < foundInAll && time.Until(end) > each && r.Context().Err() == nil; left = left[1:] {
 		ctx, cancel := context.WithTimeout(r.Context(), each)
 		found, err := m.lookIn(ctx, left[0], page.Text)
@@ -62,7 +62,7 @@ func (m *Many) search(r *request) (view, error) {
 		}
 		cancel()
 		if err != nil {
-			page.Missed = append(page.Missed, miss{left[0].Name, folder(left[0].Name, m.destinations[0].Name), err.Error()})
+			page.Missed = append(page.Missed, miss{left[0].Name, folder(left[0].Name, m.daemon.Destinations[0].Name), err.Error()})
 			continue
 		}
 		page.Searched++
@@ -90,10 +90,10 @@ func (m *Many) lookIn(ctx context.Context, o Outbox, text string) (findings, err
 		if err != nil {
 			return found, err
 		}
-		first := folder(o.Name, m.destinations[0].Name)
+		first := folder(o.Name, m.daemon.Destinations[0].Name)
 		for _, message := range slices.Backward(page.Messages) {
 			h := hit{Message: message}
-			if slices.ContainsFunc(m.destinations, func(d Destination) bool { return d.Name == message.Destination }) {
+			if slices.ContainsFunc(m.daemon.Destinations, func(d Destination) bool { return d.Name == message.Destination }) {
 				h.Folder = folder(o.Name, message.Destination)
 				first = h.Folder
 			}

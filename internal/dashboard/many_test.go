@@ -4,7 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"net/http/httptest"
 	"net/url"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -121,6 +123,26 @@ func TestAdviceNamesTheOutbox(t *testing.T) {
 	require.EventuallyWithT(t, func(c *assert.CollectT) {
 		assert.Contains(c, m.get(folder(oddName, "default")).text(), "relay resume --destination default --outbox "+term.Word(oddName)+".")
 	}, time.Minute, 20*time.Millisecond)
+}
+
+func TestADaemonWithOnePlaceHasNoTable(t *testing.T) {
+	t.Parallel()
+	m := newManyRig(t, "default")
+	m.many.daemon.Several = false
+	m.server = httptest.NewServer(m.many.Handler())
+	t.Cleanup(m.server.Close)
+	assert.Contains(t, m.get("").text(), "Its database has not answered yet")
+	m.put(Outbox{Name: "shop/outbox", Err: errors.New("private-cause")})
+	assert.Contains(t, m.get("").text(), "Its database does not answer")
+	assert.NotContains(t, m.get("").text(), "private")
+
+	r := m.tenant("shop/outbox").signedIn()
+	id := r.add("dead", "order-1", "no route")
+	m.signedIn()
+	times := regexp.MustCompile(`just now|[\d.]+ \w+ ago`)
+	for _, path := range []string{"dead", "blocked", "message?id=" + id, "search?q=nothing"} {
+		assert.Equal(t, times.ReplaceAllString(r.get(path).html, ""), times.ReplaceAllString(m.get(path).html, ""), path)
+	}
 }
 
 func TestALinkToADroppedOutboxSaysSo(t *testing.T) {

@@ -60,7 +60,7 @@ func (m *Many) table(r *request) (view, error) {
 	}
 	slices.SortStableFunc(rows, worseFirst)
 	page.About = fmt.Sprintf("%s · %s · %s waiting",
-		outboxCount(len(rows)/len(m.destinations)), term.Plural(len(m.destinations), "destination"), term.Plural(waiting, "message"))
+		outboxCount(len(rows)/len(m.daemon.Destinations)), term.Plural(len(m.daemon.Destinations), "destination"), term.Plural(waiting, "message"))
 	page.Summary = tallies(rows, "")
 
 	part := strings.ToLower(page.Name)
