@@ -20,7 +20,9 @@ type Sink interface {
 
 	// Publish sends the batch and returns one Result for each message, at the
 	// same index. The batch holds at most one message of each key, unless the
-	// sink is a Pipeliner, and concurrent calls share no key. Publish does not
+	// sink is a Pipeliner. Concurrent calls can come from different outboxes,
+	// so they may share keys and even ids. No order holds between them, and no
+	// call may take another's answer for its own. Publish does not
 	// modify the batch. When one message makes the broker fail others with
 	// it, Publish finds that message, so that it alone is Refused or Invalid.
 	Publish(ctx context.Context, batch []Message) []Result

@@ -53,7 +53,7 @@ func TestPackagesImportOnlyWhatLiesBeneathThem(t *testing.T) {
 		"internal/dashboard":    "internal/admin internal/engine internal/inboxdb internal/migrate internal/outboxdb internal/rules internal/term internal/wait",
 		"internal/receiver":     "inbox internal/feed internal/inboxdb internal/inboxmetrics internal/migrate internal/wait",
 		"internal/inboxmetrics": "internal/inboxdb",
-		"internal/metrics":      "internal/engine sinks",
+		"internal/metrics":      "internal/engine internal/outboxdb sinks",
 		"internal/admin":        "internal/outboxdb internal/inboxdb internal/term internal/wait",
 		"internal/doctor":       "internal/admin internal/outboxdb internal/inboxdb internal/migrate internal/term sinks",
 		"internal/adopt":        "internal/outboxdb",

@@ -1,62 +1,100 @@
 # Alerts for Outbox Relay. docs/runbook.md has a section under each name.
 #
 # Every relay of a destination reports the same backlog, so gauges take max.
-# The labels namespace and job keep separate outboxes apart.
+# The labels namespace and job keep separate deployments apart. The label outbox
+# is there only where one relay can serve several.
 groups:
   - name: outbox-relay
     rules:
       - record: destination:outbox_relay_backlog_messages:waiting
         expr: |
-          sum without (status) (max by (namespace, job, destination, status) (
+          sum without (status) (max by (namespace, job, outbox, destination, status) (
             outbox_relay_backlog_messages{status=~"pending|retrying|held"}))
 
       # A drain has old rows too, so while others flow it takes longer.
-      - alert: OutboxStalled
+      - record: outbox:outbox_relay_oldest_pending_seconds:stalled
         expr: |
           (
-            max by (namespace, job, destination) (outbox_relay_oldest_pending_seconds) > 120
-              unless sum by (namespace, job, destination) (rate(outbox_relay_publishes_total{outcome="confirmed"}[2m])) > 0
-            or max by (namespace, job, destination) (min_over_time(outbox_relay_oldest_pending_seconds[30m])) > 1800
+            max by (namespace, job, outbox, destination) (outbox_relay_oldest_pending_seconds) > 120
+              unless sum by (namespace, job, outbox, destination) (rate(outbox_relay_publishes_total{outcome="confirmed"}[2m])) > 0
+            or max by (namespace, job, outbox, destination) (min_over_time(outbox_relay_oldest_pending_seconds[30m])) > 1800
           )
-          unless max by (namespace, job, destination) (outbox_relay_paused) == 1
+          unless max by (namespace, job, outbox, destination) (outbox_relay_paused) == 1
+
+      # Outboxes share their broker, so its outage is one alert. It shows as a sink that
+      # is down, or as many stalls while no outbox gets anything confirmed.
+      - record: destination:outbox_relay_stalled_outboxes:broker
+        expr: |
+          count by (namespace, job, destination) (outbox:outbox_relay_oldest_pending_seconds:stalled{outbox!=""})
+            and on (namespace, job, destination) (
+              outbox:outbox_relay_oldest_pending_seconds:stalled
+              and max by (namespace, job, outbox, destination) (min_over_time(outbox_relay_sink_up[2m])) == 0)
+          or count by (namespace, job, destination) (outbox:outbox_relay_oldest_pending_seconds:stalled) > 5
+            unless sum by (namespace, job, destination) (rate(outbox_relay_publishes_total{outcome="confirmed"}[2m])) > 0
+
+      - alert: OutboxStalled
+        expr: destination:outbox_relay_stalled_outboxes:broker
+        for: 3m
+        labels: {severity: critical, cause: broker}
+        annotations:
+          summary: "The broker takes nothing for {{ $labels.destination }}. Outboxes that wait: {{ $value }}. Run relay doctor."
+
+      - alert: OutboxStalled
+        expr: |
+          outbox:outbox_relay_oldest_pending_seconds:stalled
+          unless on (namespace, job, destination) destination:outbox_relay_stalled_outboxes:broker
         for: 3m
         labels: {severity: critical, cause: waiting}
         annotations:
-          summary: Messages for {{ $labels.destination }} are not being sent. Run relay doctor.
+          summary: Messages for {{ $labels.destination }}{{ with $labels.outbox }} in {{ . }}{{ end }} are not being sent. Run relay doctor.
 
       - alert: OutboxStalled
         expr: |
-          max by (namespace, job, destination) (outbox_relay_oldest_retrying_seconds) > 600
-          unless max by (namespace, job, destination) (outbox_relay_paused) == 1
+          max by (namespace, job, outbox, destination) (outbox_relay_oldest_retrying_seconds) > 600
+          unless max by (namespace, job, outbox, destination) (outbox_relay_paused) == 1
         for: 5m
         labels: {severity: warning, cause: refused}
         annotations:
-          summary: The broker keeps turning down messages for {{ $labels.destination }}. Run relay status.
+          summary: The broker keeps turning down messages for {{ $labels.destination }}{{ with $labels.outbox }} in {{ . }}{{ end }}. Run relay status.
 
       - alert: OutboxStalled
-        expr: max by (namespace, job, destination) (outbox_relay_halted) == 1
+        expr: max by (namespace, job, outbox, destination) (outbox_relay_halted) == 1
         for: 1m
         labels: {severity: critical, cause: halted}
         annotations:
-          summary: A relay for {{ $labels.destination }} has halted to keep its guarantees. Run relay doctor.
+          summary: A relay for {{ $labels.destination }}{{ with $labels.outbox }} in {{ . }}{{ end }} has halted to keep its guarantees. Run relay doctor.
 
       # In these three cases there is no backlog figure to go by.
       - alert: OutboxStalled
         expr: |
-          max by (namespace, job, destination) (avg_over_time(outbox_relay_backlog_up[5m])) < 0.75
-          and max by (namespace, job, destination) (outbox_relay_database_up) == 1
+          max by (namespace, job, outbox, destination) (avg_over_time(outbox_relay_backlog_up[5m])) < 0.75
+          and max by (namespace, job, outbox, destination) (outbox_relay_database_up) == 1
         for: 5m
         labels: {severity: critical, cause: unmeasured}
         annotations:
-          summary: No relay for {{ $labels.destination }} can measure the backlog. Read a relay's log.
+          summary: No relay for {{ $labels.destination }}{{ with $labels.outbox }} in {{ . }}{{ end }} can measure the backlog. Read a relay's log.
+
+      # Likewise a server that is down is one alert.
+      - record: destination:outbox_relay_unread_outboxes:many
+        expr: count without (outbox) (max by (namespace, job, outbox, destination) (outbox_relay_database_up) == 0) > 5
 
       - alert: OutboxStalled
-        expr: max by (namespace, job, destination) (outbox_relay_database_up) == 0
+        expr: destination:outbox_relay_unread_outboxes:many
+        for: 3m
+        labels: {severity: critical, cause: databases}
+        annotations:
+          summary: No relay for {{ $labels.destination }} can read {{ $value }} of its outboxes. Run relay status.
+
+      - alert: OutboxStalled
+        expr: |
+          max by (namespace, job, outbox, destination) (outbox_relay_database_up) == 0
+          unless on (namespace, job, destination) destination:outbox_relay_unread_outboxes:many
         for: 3m
         labels: {severity: critical, cause: database}
         annotations:
-          summary: No relay for {{ $labels.destination }} can read the outbox. Run relay doctor.
+          summary: No relay for {{ $labels.destination }}{{ with $labels.outbox }} in {{ . }}{{ end }} can read the outbox. Run relay doctor.
 
+      # Not by outbox, since the series of one that is dropped end too.
       - alert: OutboxStalled
         expr: |
           group by (namespace, job, destination) (max_over_time(outbox_relay_database_up[1d]))
@@ -71,17 +109,18 @@ groups:
         expr: |
           destination:outbox_relay_backlog_messages:waiting > 1000
           and destination:outbox_relay_backlog_messages:waiting > destination:outbox_relay_backlog_messages:waiting offset 10m
+          unless on (namespace, job, destination) destination:outbox_relay_stalled_outboxes:broker
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: The backlog for {{ $labels.destination }} has grown to {{ $value | humanize }}. Run relay status.
+          summary: The backlog for {{ $labels.destination }}{{ with $labels.outbox }} in {{ . }}{{ end }} has grown to {{ $value | humanize }}. Run relay status.
 
       - alert: OutboxDeadLetters
-        expr: max by (namespace, job, destination) (outbox_relay_backlog_messages{status="dead"}) > 0
+        expr: max by (namespace, job, outbox, destination) (outbox_relay_backlog_messages{status="dead"}) > 0
         for: 1m
         labels: {severity: warning}
         annotations:
-          summary: "Dead messages for {{ $labels.destination }}: {{ $value }}. Run relay list --status dead."
+          summary: "Dead messages for {{ $labels.destination }}{{ with $labels.outbox }} in {{ . }}{{ end }}: {{ $value }}. Run relay list --status dead."
 
       - alert: InboxParked
         expr: max by (namespace, job, consumer) (outbox_inbox_backlog_messages{state="parked"}) > 0
@@ -137,10 +176,10 @@ groups:
       # A publish without an answer is repeated, though it may have arrived.
       - alert: OutboxDuplicateRate
         expr: |
-          sum by (namespace, job, destination) (rate(outbox_relay_publishes_total{outcome="unknown"}[5m]))
-          / sum by (namespace, job, destination) (rate(outbox_relay_publishes_total{outcome=~"unknown|confirmed"}[5m]))
+          sum by (namespace, job, outbox, destination) (rate(outbox_relay_publishes_total{outcome="unknown"}[5m]))
+          / sum by (namespace, job, outbox, destination) (rate(outbox_relay_publishes_total{outcome=~"unknown|confirmed"}[5m]))
           > 0.05 < 1
         for: 15m
         labels: {severity: warning, seen_by: relay}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of the publishes for {{ $labels.destination }} get no answer, and may arrive twice."
+          summary: "{{ $value | humanizePercentage }} of the publishes for {{ $labels.destination }}{{ with $labels.outbox }} in {{ . }}{{ end }} get no answer, and may arrive twice."

@@ -199,3 +199,76 @@ tests:
             exp_annotations: {summary: 20% of the deliveries to received are duplicates.}
           - exp_labels: {destination: flaky, severity: warning, seen_by: relay}
             exp_annotations: {summary: "25% of the publishes for flaky get no answer, and may arrive twice."}
+
+  - name: a stuck tenant, beside one that is paused, one that flows and one that is dropped
+    interval: 1m
+    input_series:
+      - {series: 'outbox_relay_oldest_pending_seconds{destination="mail",outbox="shop/stuck"}', values: 0+60x10}
+      - {series: 'outbox_relay_sink_up{destination="mail",outbox="shop/stuck"}', values: 1+0x10}
+      - {series: 'outbox_relay_paused{destination="mail",outbox="shop/stuck"}', values: 0+0x10}
+      - {series: 'outbox_relay_oldest_pending_seconds{destination="mail",outbox="shop/paused"}', values: 0+60x10}
+      - {series: 'outbox_relay_paused{destination="mail",outbox="shop/paused"}', values: 1+0x10}
+      - {series: 'outbox_relay_publishes_total{destination="mail",outbox="shop/busy",outcome="confirmed"}', values: 0+100x10}
+      - {series: 'outbox_relay_database_up{destination="mail",outbox="shop/busy"}', values: 1+0x10}
+      - {series: 'outbox_relay_database_up{destination="mail",outbox="shop/dropped"}', values: 1 1 stale}
+      - {series: 'outbox_relay_database_up{destination="mail",outbox="shop/old"}', values: 0+0x10}
+      - {series: 'outbox_relay_backlog_messages{destination="mail",outbox="shop/busy",status="dead"}', values: 1+0x10}
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: OutboxStalled
+        exp_alerts:
+          - exp_labels: {destination: mail, outbox: shop/stuck, severity: critical, cause: waiting}
+            exp_annotations: {summary: "Messages for mail in shop/stuck are not being sent. Run relay doctor."}
+          - exp_labels: {destination: mail, outbox: shop/old, severity: critical, cause: database}
+            exp_annotations: {summary: "No relay for mail in shop/old can read the outbox. Run relay doctor."}
+      - eval_time: 8m
+        alertname: OutboxDeadLetters
+        exp_alerts:
+          - exp_labels: {destination: mail, outbox: shop/busy, severity: warning}
+            exp_annotations: {summary: "Dead messages for mail in shop/busy: 1. Run relay list --status dead."}
+
+  - name: a broker that is down or silent is one alert for all its tenants
+    interval: 1m
+    input_series:
+      - {series: 'outbox_relay_oldest_pending_seconds{destination="down",outbox="shop/a"}', values: 0+60x30}
+      - {series: 'outbox_relay_sink_up{destination="down",outbox="shop/a"}', values: 0+0x30}
+      - {series: 'outbox_relay_oldest_pending_seconds{destination="down",outbox="shop/b"}', values: 0+60x30}
+      - {series: 'outbox_relay_sink_up{destination="down",outbox="shop/b"}', values: 0+0x30}
+      - {series: 'outbox_relay_backlog_messages{destination="down",outbox="shop/a",status="pending"}', values: 0+200x30}
+      - {series: 'outbox_relay_oldest_pending_seconds{destination="silent",outbox="shop/a"}', values: 0+60x30}
+      - {series: 'outbox_relay_oldest_pending_seconds{destination="silent",outbox="shop/b"}', values: 0+60x30}
+      - {series: 'outbox_relay_oldest_pending_seconds{destination="silent",outbox="shop/c"}', values: 0+60x30}
+      - {series: 'outbox_relay_oldest_pending_seconds{destination="silent",outbox="shop/d"}', values: 0+60x30}
+      - {series: 'outbox_relay_oldest_pending_seconds{destination="silent",outbox="shop/e"}', values: 0+60x30}
+      - {series: 'outbox_relay_oldest_pending_seconds{destination="silent",outbox="shop/f"}', values: 0+60x30}
+      - {series: 'outbox_relay_oldest_pending_seconds{destination="alone"}', values: 0+60x30}
+      - {series: 'outbox_relay_sink_up{destination="alone"}', values: 0+0x30}
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: OutboxStalled
+        exp_alerts:
+          - exp_labels: {destination: down, severity: critical, cause: broker}
+            exp_annotations: {summary: "The broker takes nothing for down. Outboxes that wait: 2. Run relay doctor."}
+          - exp_labels: {destination: silent, severity: critical, cause: broker}
+            exp_annotations: {summary: "The broker takes nothing for silent. Outboxes that wait: 6. Run relay doctor."}
+          - exp_labels: {destination: alone, severity: critical, cause: waiting}
+            exp_annotations: {summary: "Messages for alone are not being sent. Run relay doctor."}
+      - eval_time: 30m
+        alertname: OutboxBacklogGrowing
+        exp_alerts: []
+
+  - name: so is a server that is down
+    interval: 1m
+    input_series:
+      - {series: 'outbox_relay_database_up{destination="mail",outbox="shop/a"}', values: 0+0x10}
+      - {series: 'outbox_relay_database_up{destination="mail",outbox="shop/b"}', values: 0+0x10}
+      - {series: 'outbox_relay_database_up{destination="mail",outbox="shop/c"}', values: 0+0x10}
+      - {series: 'outbox_relay_database_up{destination="mail",outbox="shop/d"}', values: 0+0x10}
+      - {series: 'outbox_relay_database_up{destination="mail",outbox="shop/e"}', values: 0+0x10}
+      - {series: 'outbox_relay_database_up{destination="mail",outbox="shop/f"}', values: 0+0x10}
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: OutboxStalled
+        exp_alerts:
+          - exp_labels: {destination: mail, severity: critical, cause: databases}
+            exp_annotations: {summary: "No relay for mail can read 6 of its outboxes. Run relay status."}

@@ -1,40 +1,135 @@
-// Package metrics shows an engine's state to Prometheus. No label comes from a
-// message, so the number of series is fixed.
+// Package metrics shows engines' state to Prometheus. No label comes from a
+// message, so each engine has a fixed number of series.
 package metrics
 
 import (
+	"slices"
+	"time"
+
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/outboxrelay/outbox-relay/internal/engine"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
+// reading is one destination of one outbox, as a scrape found it.
+type reading struct {
+	engine.State
+	backlog outboxdb.Backlog
+	// measured is false when the database does not answer. The backlog is then
+	// left out, since an old figure would mislead.
+	measured bool
+	served   bool // it has an engine
+	labels   []string
+}
+
+func read(e *engine.Engine) reading {
+	backlog, err := e.Backlog()
+	return reading{State: e.State(), backlog: backlog, measured: err == nil, served: true}
+}
+
+// family is the series of one name.
+type family struct {
+	name, help, label string
+	always            bool // it is there without an engine too
+	collect           func(*reading, series)
+}
+
+var families = []family{
+	{name: "publishes_total", help: "Messages handed to the sink, by outcome.", label: "outcome", collect: func(r *reading, s series) {
+		for outcome, n := range r.Publishes {
+			s.counter(n, sinks.Outcome(outcome).String())
+		}
+	}},
+	{name: "settled_total", help: "Rows that this relay gave a new status.", label: "status", collect: func(r *reading, s series) {
+		for status, n := range r.Settled {
+			s.counter(n, string(status))
+		}
+	}},
+	{name: "purged_total", help: "Final rows that retention deleted.",
+		collect: func(r *reading, s series) { s.counter(r.Purged) }},
+	{name: "delivery_seconds", help: "Time from a row's insert, or its due time, to the broker's confirm.",
+		collect: func(r *reading, s series) { s.histogram(r.Latency) }},
+	{name: "batch_rows", help: "Rows in a batch.",
+		collect: func(r *reading, s series) { s.histogram(r.BatchRows) }},
+	{name: "database_up", help: "Whether the last look at the outbox succeeded.", always: true,
+		collect: func(r *reading, s series) { s.flag(r.DatabaseUp) }},
+	{name: "sink_up", help: "Whether the broker takes messages.",
+		collect: func(r *reading, s series) { s.flag(r.SinkUp) }},
+	{name: "sink_blocked", help: "Whether the broker has blocked publishers.",
+		collect: func(r *reading, s series) { s.flag(r.SinkBlocked) }},
+	{name: "listening", help: "Whether notifications are in use, beside polling.",
+		collect: func(r *reading, s series) { s.flag(r.Listening) }},
+	{name: "paused", help: "Whether an operator has paused the destination.",
+		collect: func(r *reading, s series) { s.flag(r.Paused) }},
+	{name: "halted", help: "Whether the relay sends nothing because it could not keep its guarantees on this database.",
+		collect: func(r *reading, s series) { s.flag(r.Halted) }},
+	{name: "backlog_up", help: "Whether the backlog could be measured.", always: true,
+		collect: func(r *reading, s series) { s.flag(r.measured) }},
+	{name: "backlog_messages", help: "Unfinished rows by status. Large counts are estimated (pending) or capped (others).", label: "status",
+		collect: func(r *reading, s series) {
+			if r.measured {
+				for status, n := range r.backlog.Rows {
+					s.send(prometheus.GaugeValue, float64(n), status)
+				}
+			}
+		}},
+	{name: "oldest_pending_seconds", help: "Age of the oldest row that could be sent now. Scheduled, retrying, held and dead rows do not count.",
+		collect: func(r *reading, s series) { s.age(r, r.backlog.OldestPending) }},
+	{name: "oldest_retrying_seconds", help: "Age of the oldest row that the broker keeps refusing or pushing back.",
+		collect: func(r *reading, s series) { s.age(r, r.backlog.OldestRetrying) }},
+}
+
+func (f family) describe(fixed prometheus.Labels, labels ...string) *prometheus.Desc {
+	if f.label != "" {
+		labels = slices.Concat(labels, []string{f.label})
+	}
+	return prometheus.NewDesc("outbox_relay_"+f.name, f.help, labels, fixed)
+}
+
+// series takes one reading's values of one family.
+type series struct {
+	to          chan<- prometheus.Metric
+	description *prometheus.Desc
+	labels      []string
+}
+
+func (s series) send(kind prometheus.ValueType, value float64, label ...string) {
+	s.to <- prometheus.MustNewConstMetric(s.description, kind, value, slices.Concat(s.labels, label)...)
+}
+
+func (s series) counter(n uint64, label ...string) {
+	s.send(prometheus.CounterValue, float64(n), label...)
+}
+
+func (s series) flag(on bool) { s.send(prometheus.GaugeValue, map[bool]float64{true: 1}[on]) }
+
+func (s series) age(r *reading, age time.Duration) {
+	if r.measured {
+		s.send(prometheus.GaugeValue, age.Seconds())
+	}
+}
+
+func (s series) histogram(h engine.Histogram) {
+	buckets := make(map[float64]uint64, len(h.Bounds))
+	for i, bound := range h.Bounds {
+		buckets[bound] = h.Within[i]
+	}
+	s.to <- prometheus.MustNewConstHistogram(s.description, h.Within[len(h.Bounds)], h.Sum, buckets, s.labels...)
+}
+
 type collector struct {
 	engine       *engine.Engine
-	descriptions map[string]*prometheus.Desc
+	descriptions []*prometheus.Desc // one for each family
 }
 
 // New returns the collector of an engine.
 func New(e *engine.Engine) prometheus.Collector {
-	c := &collector{e, map[string]*prometheus.Desc{}}
-	describe := func(name, help string, labels ...string) {
-		c.descriptions[name] = prometheus.NewDesc("outbox_relay_"+name, help, labels, prometheus.Labels{"destination": e.State().Destination})
+	c := &collector{engine: e}
+	for _, f := range families {
+		c.descriptions = append(c.descriptions, f.describe(prometheus.Labels{"destination": e.State().Destination}))
 	}
-	describe("publishes_total", "Messages handed to the sink, by outcome.", "outcome")
-	describe("settled_total", "Rows that this relay gave a new status.", "status")
-	describe("purged_total", "Final rows that retention deleted.")
-	describe("delivery_seconds", "Time from a row's insert, or its due time, to the broker's confirm.")
-	describe("batch_rows", "Rows in a batch.")
-	describe("database_up", "Whether the last look at the outbox succeeded.")
-	describe("sink_up", "Whether the broker takes messages.")
-	describe("sink_blocked", "Whether the broker has blocked publishers.")
-	describe("listening", "Whether notifications are in use, beside polling.")
-	describe("paused", "Whether an operator has paused the destination.")
-	describe("halted", "Whether the relay sends nothing because it could not keep its guarantees on this database.")
-	describe("backlog_up", "Whether the backlog could be measured.")
-	describe("backlog_messages", "Unfinished rows by status. Large counts are estimated (pending) or capped (others).", "status")
-	describe("oldest_pending_seconds", "Age of the oldest row that could be sent now. Scheduled, retrying, held and dead rows do not count.")
-	describe("oldest_retrying_seconds", "Age of the oldest row that the broker keeps refusing or pushing back.")
 	return c
 }
 
@@ -45,41 +140,8 @@ func (c *collector) Describe(ch chan<- *prometheus.Desc) {
 }
 
 func (c *collector) Collect(ch chan<- prometheus.Metric) {
-	counter := func(name string, n uint64, labels ...string) {
-		ch <- prometheus.MustNewConstMetric(c.descriptions[name], prometheus.CounterValue, float64(n), labels...)
-	}
-	gauge := func(name string, value float64, labels ...string) {
-		ch <- prometheus.MustNewConstMetric(c.descriptions[name], prometheus.GaugeValue, value, labels...)
-	}
-	s := c.engine.State()
-	for outcome, n := range s.Publishes {
-		counter("publishes_total", n, sinks.Outcome(outcome).String())
-	}
-	for status, n := range s.Settled {
-		counter("settled_total", n, string(status))
-	}
-	counter("purged_total", s.Purged)
-	for name, h := range map[string]engine.Histogram{"delivery_seconds": s.Latency, "batch_rows": s.BatchRows} {
-		buckets := map[float64]uint64{}
-		for i, bound := range h.Bounds {
-			buckets[bound] = h.Within[i]
-		}
-		ch <- prometheus.MustNewConstHistogram(c.descriptions[name], h.Within[len(h.Bounds)], h.Sum, buckets)
-	}
-	backlog, err := c.engine.Backlog()
-	for name, on := range map[string]bool{
-		"database_up": s.DatabaseUp, "sink_up": s.SinkUp, "sink_blocked": s.SinkBlocked, "listening": s.Listening, "paused": s.Paused,
-		"halted": s.Halted, "backlog_up": err == nil,
-	} {
-		gauge(name, map[bool]float64{true: 1}[on])
-	}
-
-	// The backlog is left out when the database does not answer, since an old figure would mislead.
-	if err == nil {
-		for status, n := range backlog.Rows {
-			gauge("backlog_messages", float64(n), status)
-		}
-		gauge("oldest_pending_seconds", backlog.OldestPending.Seconds())
-		gauge("oldest_retrying_seconds", backlog.OldestRetrying.Seconds())
+	r := read(c.engine)
+	for i, f := range families {
+		f.collect(&r, series{to: ch, description: c.descriptions[i]})
 	}
 }

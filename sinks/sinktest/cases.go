@@ -262,3 +262,30 @@ func testCloseFrozen(s *session) {
 	_ = s.call("Close", s.Sink.Close) // it may report the unclean end
 	s.requireAll(sinks.Unknown, wait())
 }
+
+// Outboxes that share a sink know nothing of each other's keys and ids.
+func testSharedKeysAndIDs(s *session) {
+	require.NoError(s.t, s.ready(patience))
+	ctx, cancel := context.WithTimeout(s.t.Context(), patience)
+	defer cancel()
+	original := s.messages(5)
+	all := slices.Clone(original)
+	waits := map[sinks.Outcome][]func() []sinks.Result{}
+	for range 3 {
+		sameKeys, refused := s.messages(len(original)), slices.Clone(original)
+		for i := range original {
+			sameKeys[i].Key, refused[i].Topic = original[i].Key, s.RefusedTopic
+		}
+		all = append(all, sameKeys...)
+		waits[sinks.Confirmed] = append(waits[sinks.Confirmed], s.start(ctx, sameKeys), s.start(ctx, original))
+		if s.harness.Refuses {
+			waits[sinks.Refused] = append(waits[sinks.Refused], s.start(ctx, refused))
+		}
+	}
+	for want, calls := range waits {
+		for _, wait := range calls {
+			s.requireAll(want, wait())
+		}
+	}
+	s.requireArrived(all)
+}

@@ -84,6 +84,7 @@ func Run(t *testing.T, h Harness) {
 	run("a header named id does not replace the id", testHeaderID)
 	run("an empty batch has no results", testEmptyBatch)
 	run("concurrent calls", testConcurrentCalls)
+	run("concurrent calls share keys and ids", testSharedKeysAndIDs)
 	run("a key keeps its order", testOrder)
 	run("a cancelled context charges nobody", testCancelled)
 	run("use after close", testClosed)

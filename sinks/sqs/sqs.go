@@ -76,7 +76,7 @@ func New(cfg Config) (*Sink, error) {
 		// The SDK's own client has no way to close its connections.
 		if own, ok := o.HTTPClient.(*awshttp.BuildableClient); ok {
 			s.transport = own.GetTransport()
-			s.transport.MaxIdleConnsPerHost = 4 * maxRequests
+			s.transport.MaxIdleConnsPerHost, s.transport.MaxConnsPerHost = 4*maxRequests, 8*maxRequests
 			o.HTTPClient = &http.Client{
 				Transport:     s.transport,
 				CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },

@@ -7,7 +7,8 @@ import (
 	"sync"
 )
 
-const maxIdle = 32
+// maxIdle is as many calls as outboxes that share a sink make at once.
+const maxIdle = 64
 
 // Link is a connection that serves one call at a time.
 type Link interface {
