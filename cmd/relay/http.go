@@ -15,10 +15,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
-	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/config"
 	"github.com/outboxrelay/outbox-relay/internal/dashboard"
-	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -32,8 +30,8 @@ type service interface {
 	Ready() error
 }
 
-// routes answers probes and scrapes under any host name. The dashboard checks its own.
-func routes(d service, dashboard http.Handler, metrics ...prometheus.Collector) http.Handler {
+// newRegistry has the process's own metrics, and those given.
+func newRegistry(metrics ...prometheus.Collector) *prometheus.Registry {
 	b := readBuild()
 	buildInfo := prometheus.NewGauge(prometheus.GaugeOpts{
 		Name:        "outbox_relay_build_info",
@@ -45,10 +43,18 @@ func routes(d service, dashboard http.Handler, metrics ...prometheus.Collector) 
 	registry.MustRegister(metrics...)
 	registry.MustRegister(buildInfo, collectors.NewGoCollector(),
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	return registry
+}
 
+func scrapesOf(metrics ...prometheus.Collector) http.Handler {
+	return promhttp.HandlerFor(newRegistry(metrics...), promhttp.HandlerOpts{MaxRequestsInFlight: 16})
+}
+
+// routes answers probes and scrapes under any host name. The dashboard checks its own.
+func routes(d service, dashboard, scrapes http.Handler) http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("/", dashboard)
-	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{MaxRequestsInFlight: 16}))
+	mux.Handle("GET /metrics", scrapes)
 	mux.Handle("GET /healthz", probe(d.Live))
 	mux.Handle("GET /readyz", probe(d.Ready))
 	return mux
@@ -116,22 +122,4 @@ func (s *dashboardSettings) token() (string, error) {
 		return "", fmt.Errorf("%s is too short: expected at least %d characters, as from `openssl rand -hex 16`", s.Token.Source(), shortestToken)
 	}
 	return token, err
-}
-
-// start records the charts' history until the context ends, and returns the pages.
-func (s *dashboardSettings) start(ctx context.Context, database *databaseSettings, schema string, run *runSettings,
-	engine dashboard.Engine, log *slog.Logger,
-) (http.Handler, error) {
-	// The pool lasts as long as the process: closing it would make a shutdown wait for a slow page.
-	pool, err := newPool(&database.URL, "relay dashboard")
-	if err != nil {
-		return nil, err
-	}
-	board := dashboard.New(dashboard.Config{
-		Destination: run.Destination.Value, Sink: run.Sink.Value,
-		Retains: run.Retention.Word == "forever" || run.Retention.Value >= time.Minute,
-		Engine:  engine, Admin: admin.New(outboxdb.New(pool, schema)), Token: s.token, Hosts: s.Hosts.Value, Log: log,
-	})
-	go board.Record(ctx)
-	return board.Handler(), nil
 }

@@ -63,7 +63,7 @@ func receive(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		stop, err := serve(ctx, &web.Addr, routes(r, pages, r.Collectors(consumer)...), log)
+		stop, err := serve(ctx, &web.Addr, routes(r, pages, scrapesOf(r.Collectors(consumer)...)), log)
 		if err != nil {
 			return err
 		}

@@ -4,12 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/config"
 	"github.com/outboxrelay/outbox-relay/internal/engine"
-	"github.com/outboxrelay/outbox-relay/internal/metrics"
 	"github.com/outboxrelay/outbox-relay/internal/tracing"
 	"github.com/outboxrelay/outbox-relay/sinks"
 	"github.com/outboxrelay/outbox-relay/sinks/cloudevents"
@@ -60,32 +60,34 @@ func run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	plan := runPlan{&database, &board, destinations, configs, log}
+	var relay *runner
 	if selection.Several() || len(selection.Databases) > 0 || where.MaxConnections.IsSet() || len(configs) > 1 {
-		return errors.New("this build serves one destination of one outbox")
+		relay, err = plan.many(selection, where.MaxConnections.Value)
+	} else {
+		relay, err = plan.one(selection.Schemas[0])
 	}
-	configs[0].Schema = selection.Schemas[0]
-	relay, err := engine.New(configs[0])
 	if err != nil {
 		return err
 	}
-	defer relay.Close()
+	defer relay.close()
 
 	for _, d := range destinations {
 		log.Info("starting", "version", readBuild().Version, "sink", d.Sink.Value, "destination", d.Destination.Value)
 	}
 	if web.Addr.Value != "" {
-		pages, err := board.start(ctx, &database, configs[0].Schema, destinations[0].runSettings, relay, log)
+		pages, err := relay.pages(ctx)
 		if err != nil {
 			return err
 		}
-		stop, err := serve(ctx, &web.Addr, routes(relay, pages, metrics.New(relay)), log)
+		stop, err := serve(ctx, &web.Addr, routes(relay, pages, relay.scrapes), log)
 		if err != nil {
 			return err
 		}
 		defer stop()
 	}
 	defer context.AfterFunc(ctx, func() { log.Info("stopping once what is in flight is done; signal again to stop at once") })()
-	return relay.Run(ctx)
+	return relay.run(ctx)
 }
 
 type runSettings struct {
@@ -149,6 +151,11 @@ func (s *runSettings) formatted(sink sinks.Sink) (sinks.Sink, error) {
 }
 
 func (s *runSettings) atMostOnce() bool { return s.Delivery.Value == "at-most-once" }
+
+// retains reports whether final rows stay long enough for the dashboard to count them.
+func (s *runSettings) retains() bool {
+	return s.Retention.Word == "forever" || s.Retention.Value >= time.Minute
+}
 
 // engineConfig leaves the sink and the logger to the caller.
 func (s *runSettings) engineConfig(database *databaseSettings) (engine.Config, error) {
