@@ -94,7 +94,7 @@ func (p runPlan) manyPages(served *daemon.Daemon) *dashboard.Many {
 	for _, d := range p.destinations {
 		destinations = append(destinations, dashboard.Destination{Name: d.Destination.Value, Sink: d.Sink.Value, Retains: d.retains()})
 	}
-	return dashboard.ForMany(p.site(), destinations, func() (all []dashboard.Outbox) {
+	return dashboard.ForMany(p.site(), dashboard.Daemon{Several: served.Config.Outboxes.Several(), Destinations: destinations, Outboxes: func() (all []dashboard.Outbox) {
 		for _, o := range served.Outboxes() {
 			shown := dashboard.Outbox{Name: o.Name, Err: o.Err, DB: o.DB}
 			for _, e := range o.Engines {
@@ -103,5 +103,5 @@ func (p runPlan) manyPages(served *daemon.Daemon) *dashboard.Many {
 			all = append(all, shown)
 		}
 		return all
-	})
+	}})
 }
