@@ -60,21 +60,21 @@ func TestASleepingOutboxMissesNothing(t *testing.T) {
 			db.exec(`INSERT INTO a.messages (topic) VALUES ('it')`)
 		},
 		"a dead row that is revived by hand": func(t *testing.T, r *running, _ string, db session, _ *atomic.Int32) {
-			db.exec(`INSERT INTO a.messages (topic, status) VALUES ('it', 'dead')`)
+			db.exec(`INSERT INTO a.messages (topic, status) VALUES ('it', 'dead'); SELECT pg_stat_force_next_flush()`)
 			eventually(t, "its count", func() bool {
 				backlog, _ := r.Outboxes()[0].Engines[0].Backlog()
 				return backlog.Rows["dead"] == 1
 			})
-			r.awaitSleep(1)
-			db.exec(`UPDATE a.messages SET status = 'pending'`)
+			outlastFollowUps(r)
+			db.exec(`UPDATE a.messages SET status = 'pending'; SELECT pg_stat_force_next_flush()`)
 		},
 		"the end of a pause": func(t *testing.T, r *running, _ string, db session, _ *atomic.Int32) {
 			store, by := r.Outboxes()[0].DB.Store(), outboxdb.Operator{Name: "a test"}
 			_, err := store.Pause(t.Context(), "default", by)
 			require.NoError(t, err)
-			db.exec(`INSERT INTO a.messages (topic) VALUES ('it')`)
+			db.exec(`INSERT INTO a.messages (topic) VALUES ('it'); SELECT pg_stat_force_next_flush()`)
 			eventually(t, "the pause", func() bool { return r.Outboxes()[0].Engines[0].State().Paused })
-			r.awaitSleep(1)
+			outlastFollowUps(r)
 			db.exec(`DELETE FROM a.pauses; SELECT pg_stat_force_next_flush()`)
 		},
 	}
@@ -89,13 +89,26 @@ func TestASleepingOutboxMissesNothing(t *testing.T) {
 				}
 				return sinks.Confirmed
 			}}
-			r := start(t, Config{Outboxes: selecting(url, "*"), Destinations: []engine.Config{{Sink: sink, PollOnly: true, Retention: time.Second}}})
+			r := start(t, Config{Outboxes: selecting(url, "*"), Destinations: []engine.Config{{Sink: sink, PollOnly: true, Retention: engine.RetainForever}}})
 			r.awaitSleep(1)
 			change(t, r, url, db, &refusals)
 			sink.await(t, "it", 1)
-			eventually(t, "retention", func() bool { return db.count(`SELECT count(*) FROM a.messages`) == 0 })
 		})
 	}
+}
+
+// outlastFollowUps waits out the visit for jobs that follows a change, which would find the next change by itself.
+func outlastFollowUps(r *running) {
+	time.Sleep(6 * time.Second)
+	r.awaitSleep(1)
+}
+
+func TestRetentionGoesOnInASleepingOutbox(t *testing.T) {
+	t.Parallel()
+	url, db := withSchemas(t, "a")
+	db.write("a", "default", "it", 10)
+	start(t, Config{Outboxes: selecting(url, "*"), Destinations: []engine.Config{{Sink: &memorySink{}, Retention: 6 * time.Second}}})
+	eventually(t, "the rows to go", func() bool { return db.count(`SELECT count(*) FROM a.messages`) == 0 })
 }
 
 // A lock on its tables would put an outbox in trouble if anything read them.

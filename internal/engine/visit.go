@@ -192,7 +192,7 @@ func registrar(register func(context.Context) (bool, error)) job {
 		if !done {
 			return rest{usual: jobInterval}, err
 		}
-		return rest{usual: time.Minute, idle: longestSleep}, nil
+		return rest{usual: 10 * time.Minute, idle: longestSleep}, nil
 	}
 }
 
