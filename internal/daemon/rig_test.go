@@ -3,6 +3,7 @@ package daemon
 import (
 	"bytes"
 	"context"
+	"flag"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -24,7 +25,10 @@ import (
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
-func TestMain(m *testing.M) { testenv.Main(m) }
+func TestMain(m *testing.M) {
+	_ = flag.Set("test.parallel", "8") // they mostly wait
+	testenv.Main(m)
+}
 
 // memorySink stands in for a broker, so that a test can decide each outcome.
 type memorySink struct {
