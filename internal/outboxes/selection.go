@@ -47,6 +47,13 @@ func (n Names) matcher() func(name string) bool {
 	return regexp.MustCompile(`(?s)^(` + strings.Join(patterns, "|") + `)$`).MatchString
 }
 
+// Unmatched returns the patterns that match none of the names. A name that is * could be anything.
+func (n Names) Unmatched(names []string) []string {
+	return slices.DeleteFunc(slices.Clone(n), func(pattern string) bool {
+		return !isPattern(pattern) || slices.Contains(names, "*") || slices.ContainsFunc(names, Names{pattern}.matcher())
+	})
+}
+
 // Place is where an outbox is. Shard is empty on the first server. A * stands for
 // whatever is in a server or database that could not be looked at.
 type Place struct{ Shard, Database, Schema string }
