@@ -1,9 +1,11 @@
 import { AsyncLocalStorage } from "node:async_hooks";
 import { query, requireTransaction, toBase64 } from "./drivers.js";
 import { TransactionError } from "./errors.js";
+import { identifier } from "./schema.js";
 
-/** The named arguments of the SQL function outbox.enqueue. */
+/** The named arguments of the SQL function outbox.enqueue, and the schema that has it. */
 export interface EnqueueOptions {
+  schema?: string | null;
   key?: string | number | bigint | null;
   headers?: Record<string, unknown> | null;
   dedupKey?: string | number | bigint | null;
@@ -30,7 +32,7 @@ const sqlTypes = new Map(
     contentType: "text",
     deliverAt: "timestamptz",
     expiresAt: "timestamptz",
-  } satisfies Record<keyof EnqueueOptions, string>),
+  } satisfies Record<Exclude<keyof EnqueueOptions, "schema">, string>),
 );
 
 /** The handler's transaction. Work that the handler started keeps this object after that has ended. */
@@ -43,8 +45,9 @@ export const handling = new AsyncLocalStorage<{ transactionId: string | null }>(
 export async function enqueue(tx: object, topic: string, payload: unknown, options: EnqueueOptions = {}): Promise<string> {
   const body = encode(payload);
   const values = [text("topic", topic), ...(typeof body === "string" ? [body, null] : [null, toBase64(body)])];
-  let sql = "SELECT outbox.enqueue(?::text, ?::text, payload_binary => decode(?::text, 'base64')";
-  for (const [name, value] of Object.entries(options)) {
+  const { schema, ...named } = options;
+  let sql = `SELECT ${identifier(schema)}.enqueue(?::text, ?::text, payload_binary => decode(?::text, 'base64')`;
+  for (const [name, value] of Object.entries(named)) {
     const type = sqlTypes.get(name);
     if (!type) throw new TypeError(`enqueue has no option ${JSON.stringify(name)}`);
     if (value == null) continue;

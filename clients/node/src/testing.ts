@@ -2,6 +2,7 @@
 import { randomUUID } from "node:crypto";
 import { fromBase64, query, toBase64 } from "./drivers.js";
 import { encode } from "./enqueue.js";
+import { identifier } from "./schema.js";
 
 export interface Enqueued {
   id: string;
@@ -15,12 +16,12 @@ export interface Enqueued {
 }
 
 /** The outbox's messages in order, with those of the transaction that is open on db. */
-export async function enqueued(db: object, topic?: string): Promise<Enqueued[]> {
+export async function enqueued(db: object, topic?: string, { schema }: { schema?: string } = {}): Promise<Enqueued[]> {
   const rows = await query(
     db,
     `SELECT id::text, topic, key, type, destination, coalesce(headers, '{}')::text AS headers,
             encode(coalesce(payload_binary, convert_to(payload, 'UTF8')), 'base64') AS body
-     FROM outbox.messages WHERE coalesce(topic = ?::text, true) ORDER BY seq`,
+     FROM ${identifier(schema)}.messages WHERE coalesce(topic = ?::text, true) ORDER BY seq`,
     [topic ?? null],
   );
   return rows.map((row) => ({
@@ -53,17 +54,21 @@ export async function deliver(
 }
 
 /** Deletes every message and claim, for tests that commit. */
-export async function clear(db: object): Promise<void> {
+export async function clear(db: object, { schema }: { schema?: string } = {}): Promise<void> {
   await query(
     db,
     `DO $$
      DECLARE name regclass;
      BEGIN
-       FOR name IN SELECT to_regclass(t) FROM unnest(ARRAY['outbox.messages', 'inbox.parked', 'inbox.ready', 'inbox.claims', 'inbox.starts']) t
+       FOR name IN SELECT to_regclass(t) FROM unnest(ARRAY['inbox.parked', 'inbox.ready', 'inbox.claims', 'inbox.starts']) t
          WHERE to_regclass(t) IS NOT NULL
        LOOP
          EXECUTE 'DELETE FROM ' || name;
        END LOOP;
+       BEGIN
+         DELETE FROM ${identifier(schema)}.messages;
+       EXCEPTION WHEN undefined_table THEN NULL; -- a consumer may have no outbox
+       END;
      END $$`,
   );
 }

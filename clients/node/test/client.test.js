@@ -60,6 +60,24 @@ for (const name of Object.keys(frameworks)) {
       assert.deepEqual(await enqueued(db), []);
     });
 
+    test("a schema's name stays a name", async (t) => {
+      const { db, own, transaction } = await setUp(t, name);
+      const schema = `Shop's "é" $$ $1 \\? :a outbox.x`;
+      // The functions still write to a table of their first name, which this view stands in for.
+      await own.query(`ALTER SCHEMA outbox RENAME TO ${own.escapeIdentifier(schema)}; CREATE SCHEMA outbox;
+        CREATE VIEW outbox.messages AS TABLE ${own.escapeIdentifier(schema)}.messages;
+        CREATE FUNCTION outbox.uuid_v7() RETURNS uuid RETURN gen_random_uuid()`);
+      await transaction((tx) => enqueue(tx, "t", "x", { schema, key: "k" }));
+      await own.query("DROP SCHEMA outbox CASCADE");
+      await deliver(db, "billing", "x");
+      await clear(db);
+      assert.equal((await own.query("TABLE inbox.parked")).rowCount, 0);
+      assert.equal((await enqueued(db, "t", { schema }))[0].key, "k");
+      await clear(db, { schema });
+      assert.deepEqual(await enqueued(db, "t", { schema }), []);
+      await assert.rejects(enqueue(db, "t", "x", { schema: "" }), /1 to 63 bytes/);
+    });
+
     test("a failure undoes the work and holds only its key", async (t) => {
       const { db, write, column, drain } = await setUp(t, name);
       for (const [id, key, body] of [["0", "a", '"fail"'], ["1", "a", 1], ["2", "b", 2], ["2", "b", 2], ["3", "c", "not JSON"]]) {

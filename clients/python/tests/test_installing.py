@@ -2,6 +2,7 @@ import asyncio
 import os
 import subprocess
 import sys
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 
@@ -13,9 +14,11 @@ from frameworks import source
 from sqlalchemy import MetaData
 
 import outbox_relay
+from outbox_relay import testing
 
 TESTS = Path(__file__).parent
 REPOSITORY = TESTS.parents[2]
+ODD = """Shop's "é" $$ $body$ \\ %s/ ? :p1 outbox.x"""
 DEFINITIONS = """SELECT pg_get_functiondef(oid) FROM pg_proc WHERE pronamespace::regnamespace::text LIKE '%box'
     UNION ALL SELECT indexdef FROM pg_indexes WHERE schemaname LIKE '%box' ORDER BY 1"""
 
@@ -45,6 +48,52 @@ def test_migrate_makes_what_the_relay_does(name, empty_url, db):
         assert made.execute(DEFINITIONS).fetchall() == db.execute(DEFINITIONS).fetchall() != []
 
 
+def test_another_schema_is_what_the_relay_prints(empty_url):
+    schemas = ["Tenant 7", ODD]
+    environment = {**os.environ, "RELAY_SCHEMA": ",".join(schemas)}
+    printed = subprocess.check_output(["go", "run", "./cmd/relay", "migrate", "--print"], cwd=REPOSITORY, env=environment)
+    definitions = """SELECT pg_get_functiondef(oid) FROM pg_proc WHERE oid >= 16384
+        UNION ALL SELECT pg_get_triggerdef(oid) FROM pg_trigger ORDER BY 1"""
+    with psycopg.connect(empty_url) as tx:
+        tx.execute(printed)
+        want = tx.execute(definitions).fetchall()
+        tx.rollback()
+        for schema in schemas * 2:
+            outbox_relay.migrate(tx, schema)
+        assert tx.execute(definitions).fetchall() == want != []
+
+
+@pytest.mark.parametrize("name", ["sqlalchemy", "sqlalchemy+psycopg2", "sqlalchemy-async", "psycopg", "psycopg2"])
+def test_a_schemas_name_stays_a_name(name, url):
+    def use(tx):
+        outbox_relay.migrate(tx, ODD)
+        ids = [outbox_relay.enqueue(tx, "t", "x", dedup_key="d", schema=schema) for schema in (ODD, None)]
+        assert [m.id for m in testing.enqueued(tx, schema=ODD)] == ids[:1] != ids[1:]
+        testing.clear(tx, schema=ODD)
+        assert (testing.enqueued(tx, schema=ODD), len(testing.enqueued(tx))) == ([], 1)
+
+    async def use_async(engine):
+        async with engine.begin() as connection:
+            await connection.run_sync(use)
+
+    if "async" in name:
+        asyncio.run(use_async(source(name, url)))
+    else:
+        with source(name, url).begin() if "sqlalchemy" in name else source(name, url)() as tx:
+            use(tx)
+
+
+def test_migrate_refuses_strangers_and_copies(url):
+    with psycopg.connect(url) as tx:
+        tx.execute("ALTER SCHEMA outbox RENAME TO copy; CREATE TABLE public.schema_migrations (version serial)")
+        with pytest.raises(RuntimeError, match="copied or renamed"):
+            outbox_relay.migrate(tx, "copy")
+        with pytest.raises(ValueError, match="1 to 63 bytes"):
+            outbox_relay.migrate(tx, "é" * 32)
+        with pytest.raises(psycopg.errors.DuplicateObject, match="already has schema_migrations"):
+            outbox_relay.migrate(tx, "public")
+
+
 def test_alembic_leaves_the_tables_alone(url):
     def changes(**options):
         with source("sqlalchemy", url).connect() as connection:
@@ -53,11 +102,15 @@ def test_alembic_leaves_the_tables_alone(url):
 
     assert "remove_table" in [change[0] for change in changes()]
     assert changes(include_name=outbox_relay.include_name) == []
+    with psycopg.connect(url) as tx:
+        outbox_relay.migrate(tx, "shop")
+    assert changes(include_name=partial(outbox_relay.include_name, schemas=["shop"])) == []
 
 
-def test_django(url):
-    environment = {**os.environ, "DATABASE_URL": url, "DJANGO_SETTINGS_MODULE": "shop.settings"}
-    assert "OK" in run(sys.executable, "-m", "django", "test", "shop.cases", env=environment, cwd=TESTS)
+@pytest.mark.parametrize(("cases", "extra"), [("shop.cases", {}), ("shop.tenant", {"SHOP_SCHEMA": ODD})])
+def test_django(cases, extra, url):
+    environment = {**os.environ, **extra, "DATABASE_URL": url, "DJANGO_SETTINGS_MODULE": "shop.settings"}
+    assert "OK" in run(sys.executable, "-m", "django", "test", cases, env=environment, cwd=TESTS)
 
 
 def test_each_version_of_the_schemas_has_a_django_migration():

@@ -10,6 +10,7 @@ from uuid import UUID
 
 from ._drivers import Rows, query, query_async
 from ._errors import TransactionError
+from ._schema import DEFAULT, identifier
 
 
 @dataclass
@@ -23,8 +24,9 @@ handling: ContextVar[Handling | None] = ContextVar("outbox_relay.handling", defa
 
 
 class EnqueueOptions(TypedDict, total=False):
-    """The named arguments of the SQL function outbox.enqueue."""
+    """The named arguments of the SQL function outbox.enqueue, and the schema that has it."""
 
+    schema: str | None
     key: str | int | UUID | None
     headers: Mapping[str, object] | None
     dedup_key: str | int | UUID | None
@@ -85,7 +87,9 @@ def _statement(topic: str, payload: object, options: EnqueueOptions) -> tuple[st
         raise TypeError(f"enqueue got an unexpected argument {min(unknown)!r}")
     body = encode(payload)
     values: list[object] = [topic, *((None, body) if isinstance(body, bytes) else (body, None))]
-    sql = "SELECT CAST(outbox.enqueue(CAST(%s AS text), CAST(%s AS text), payload_binary => CAST(%s AS bytea)"
+    schema = options.pop("schema", None)
+    sql = f"SELECT CAST({identifier(DEFAULT if schema is None else schema)}.enqueue("
+    sql += "CAST(%s AS text), CAST(%s AS text), payload_binary => CAST(%s AS bytea)"
     for name, value in options.items():
         if isinstance(value, datetime) and value.utcoffset() is None:
             raise ValueError(f"{name} has no time zone; use datetime.now(UTC) or the like")

@@ -7,6 +7,7 @@ from uuid import UUID, uuid4
 
 from ._drivers import Rows, query, query_async
 from ._enqueue import encode
+from ._schema import DEFAULT, bind, check
 
 _ENQUEUED = """
     SELECT CAST(id AS text), topic, key, type, destination, CAST(coalesce(headers, '{}') AS text),
@@ -48,13 +49,13 @@ class Delivery(TypedDict, total=False):
     type: str
 
 
-def enqueued(db: object, topic: str | None = None) -> list[Enqueued]:
+def enqueued(db: object, topic: str | None = None, *, schema: str = DEFAULT) -> list[Enqueued]:
     """The outbox's messages in order, with those of the transaction that is open on db."""
-    return _read(query(db, _ENQUEUED, [topic]))
+    return _read(query(db, bind(check(schema), _ENQUEUED), [topic]))
 
 
-async def enqueued_async(db: object, topic: str | None = None) -> list[Enqueued]:
-    return _read(await query_async(db, _ENQUEUED, [topic]))
+async def enqueued_async(db: object, topic: str | None = None, *, schema: str = DEFAULT) -> list[Enqueued]:
+    return _read(await query_async(db, bind(check(schema), _ENQUEUED), [topic]))
 
 
 def deliver(db: object, consumer: str, payload: object, **fields: Unpack[Delivery]) -> None:
@@ -66,13 +67,13 @@ async def deliver_async(db: object, consumer: str, payload: object, **fields: Un
     await query_async(db, _DELIVER, _delivery(consumer, payload, fields))
 
 
-def clear(db: object) -> None:
+def clear(db: object, *, schema: str = DEFAULT) -> None:
     """Deletes every message and claim, for tests that commit."""
-    query(db, _CLEAR)
+    query(db, bind(check(schema), _CLEAR))
 
 
-async def clear_async(db: object) -> None:
-    await query_async(db, _CLEAR)
+async def clear_async(db: object, *, schema: str = DEFAULT) -> None:
+    await query_async(db, bind(check(schema), _CLEAR))
 
 
 def _delivery(consumer: str, payload: object, fields: Delivery) -> list[object]:

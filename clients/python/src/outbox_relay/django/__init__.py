@@ -12,11 +12,15 @@ import outbox_relay
 from outbox_relay import EnqueueOptions, Message, TransactionError
 from outbox_relay._databases import WRITE, Database
 
+from . import _settings
+
 __all__ = ["Worker", "enqueue"]
 
 
 def enqueue(topic: str, payload: object, *, using: str = DEFAULT_DB_ALIAS, **options: Unpack[EnqueueOptions]) -> UUID:
-    """outbox_relay.enqueue inside transaction.atomic(using)."""
+    """outbox_relay.enqueue inside transaction.atomic(using). The default schema is the setting OUTBOX_RELAY_SCHEMA."""
+    if options.get("schema") is None:
+        options["schema"] = _settings.schema()
     return outbox_relay.enqueue(connections[using], topic, payload, **options)
 
 

@@ -3,6 +3,7 @@ from typing import Any
 from django.core.management.commands import flush
 from django.db import connections
 
+from outbox_relay.django import _settings
 from outbox_relay.testing import clear
 
 
@@ -14,4 +15,4 @@ class Command(flush.Command):
         connection = connections[options["database"]]
         # Only a test case can pass this option, so a flush by hand leaves the messages alone.
         if "inhibit_post_migrate" in options and connection.vendor == "postgresql":
-            clear(connection)
+            clear(connection, schema=_settings.schema())

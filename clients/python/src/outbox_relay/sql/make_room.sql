@@ -1,0 +1,1 @@
+../../../../../internal/migrate/sql/make_room.sql

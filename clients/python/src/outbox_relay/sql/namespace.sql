@@ -1,0 +1,1 @@
+../../../../../internal/migrate/sql/namespace.sql
