@@ -2,18 +2,23 @@ package relay
 
 import (
 	"context"
+	"database/sql"
 	"io"
 	"log/slog"
 	"reflect"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	_ "github.com/jackc/pgx/v5/stdlib"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
+	"github.com/outboxrelay/outbox-relay/internal/testenv/schematest"
+	"github.com/outboxrelay/outbox-relay/outbox"
 	"github.com/outboxrelay/outbox-relay/sinks/stdout"
 )
 
@@ -36,6 +41,33 @@ func TestEachSettingReachesTheEngine(t *testing.T) {
 			assert.Equal(t, value.Interface(), passed.FieldByName(field.Name).Interface(), field.Name)
 		}
 	}
+}
+
+func TestARelayServesTheSchemaThatAProducerNames(t *testing.T) {
+	t.Parallel()
+	ctx, url := t.Context(), schematest.Add(t, testenv.SharedPostgres(t).NewOutbox(t), schematest.Odd)
+	config := Config{DatabaseURL: url, Schema: "pg_x", Sink: stdout.New(io.Discard), Logger: slog.New(slog.DiscardHandler)}
+	_, err := New(config)
+	require.ErrorContains(t, err, "Config.Schema")
+	config.Schema = schematest.Odd
+	relay, err := New(config)
+	require.NoError(t, err)
+	defer relay.Close()
+	go func() { _ = relay.Run(ctx) }()
+
+	db, err := sql.Open("pgx", url+"&default_query_exec_mode=simple_protocol")
+	require.NoError(t, err)
+	defer db.Close()
+	tx, err := db.BeginTx(ctx, nil)
+	require.NoError(t, err)
+	_, err = outbox.Schema(strings.Repeat("x", 64)).EnqueueSQL(ctx, tx, outbox.Message{Topic: "t"})
+	require.ErrorContains(t, err, "1 to 63 bytes")
+	_, err = outbox.Schema(schematest.Odd).EnqueueSQL(ctx, tx, outbox.Message{Topic: "t"})
+	require.NoError(t, err)
+	require.NoError(t, tx.Commit())
+	require.Eventually(t, func() bool {
+		return db.QueryRowContext(ctx, `SELECT 1 FROM `+pgx.Identifier{schematest.Odd, "messages"}.Sanitize()+` WHERE status = 'sent'`).Scan(new(int)) == nil
+	}, time.Minute, 10*time.Millisecond)
 }
 
 func TestCloseFreesARelayWhetherOrNotItRan(t *testing.T) {

@@ -82,6 +82,19 @@ func TestNothingOfTheDefaultSchemaIsLeft(t *testing.T) {
 	assert.Empty(t, regexp.MustCompile(`.*(\boutbox\b|186996848).*`).FindAllString(prose.ReplaceAllString(printed(t, Target{Schema: "shop"}), ""), -1))
 }
 
+// A daemon checks thousands of outboxes.
+func TestCheckPreparesNothingAndScansNoCatalog(t *testing.T) {
+	t.Parallel()
+	conn := connect(t, testenv.SharedPostgres(t).NewOutbox(t))
+	mustApply(t, conn, "shop")
+	const scans = `SELECT sum(pg_stat_get_xact_numscans(t)) FROM unnest('{pg_class,pg_proc,pg_depend,pg_attribute}'::regclass[]) t`
+	mustExec(t, conn, `BEGIN`)
+	before := text(t, conn, scans)
+	require.NoError(t, Check(t.Context(), conn, "shop"))
+	assert.Equal(t, before, text(t, conn, scans))
+	assert.Equal(t, "0", text(t, conn, `SELECT count(*) FROM pg_prepared_statements WHERE statement ~ 'pg_att[r]def'`))
+}
+
 func TestOutboxesShareNoLock(t *testing.T) {
 	t.Parallel()
 	url := testenv.SharedPostgres(t).NewOutbox(t)

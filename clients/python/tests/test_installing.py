@@ -51,7 +51,9 @@ def test_migrate_makes_what_the_relay_does(name, empty_url, db):
 def test_another_schema_is_what_the_relay_prints(empty_url):
     schemas = ["Tenant 7", ODD]
     environment = {**os.environ, "RELAY_SCHEMA": ",".join(schemas)}
-    printed = subprocess.check_output(["go", "run", "./cmd/relay", "migrate", "--print"], cwd=REPOSITORY, env=environment)
+    printed = subprocess.check_output(
+        ["go", "run", "./cmd/relay", "migrate", "--print"], cwd=REPOSITORY, env=environment
+    )
     definitions = """SELECT pg_get_functiondef(oid) FROM pg_proc WHERE oid >= 16384
         UNION ALL SELECT pg_get_triggerdef(oid) FROM pg_trigger ORDER BY 1"""
     with psycopg.connect(empty_url) as tx:
