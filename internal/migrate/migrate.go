@@ -55,9 +55,6 @@ func Check(ctx context.Context, q Querier, schema string) error {
 	return check(ctx, q, schema, len(folderOf(schema).files))
 }
 
-// CheckAs is Check. The schema's name decides the folder.
-func CheckAs(ctx context.Context, q Querier, _, schema string) error { return Check(ctx, q, schema) }
-
 func missing(schema string) error {
 	return fmt.Errorf("%w: the %s schema is missing; run `%s`", ErrOutdated, Shown(schema), command(schema))
 }

@@ -59,7 +59,7 @@ type Schema struct {
 
 // Schema fails as migrate.Check does if this build cannot work on the schema.
 func (x Exam) Schema(ctx context.Context) (Schema, error) {
-	if err := migrate.CheckAs(ctx, x.tx.conn, DefaultSchema, x.tx.db.schema); err != nil {
+	if err := migrate.Check(ctx, x.tx.conn, x.tx.db.schema); err != nil {
 		return Schema{}, err
 	}
 	version, err := migrate.Version(ctx, x.tx.conn, x.tx.db.schema)

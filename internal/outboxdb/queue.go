@@ -30,7 +30,7 @@ func (db *DB) CheckSchema(ctx context.Context) error {
 		return err
 	}
 	defer tx.End(ctx)
-	if err = migrate.CheckAs(ctx, tx.conn, DefaultSchema, db.schema); errors.Is(err, migrate.ErrOutdated) {
+	if err = migrate.Check(ctx, tx.conn, db.schema); errors.Is(err, migrate.ErrOutdated) {
 		return err
 	}
 	return db.failed(err)
