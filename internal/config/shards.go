@@ -17,8 +17,10 @@ type Shard struct{ Name, URL string }
 var (
 	shardName = regexp.MustCompile(`^[\pL\pN_][\pL\pN_.-]{0,62}$`)
 	// A line with only a keyword string would otherwise read as a shard named host.
-	keywords     = []string{"host", "hostaddr", "port", "dbname", "user", "password", "sslmode", "service"}
-	lineComment  = regexp.MustCompile(`(^|\s)#.*`)
+	keywords = []string{"host", "hostaddr", "port", "dbname", "user", "password", "sslmode", "service"}
+	lineEnd  = regexp.MustCompile(`\r\n?|\n`)
+	// A # in a quoted value, such as a password, starts no comment.
+	comment      = regexp.MustCompile(`(=\s*'(?:\\.|[^'\\])*')|(?:^|\s)#.*`)
 	addressStart = regexp.MustCompile(`^(postgres(ql)?://|\w+\s*=)`)
 )
 
@@ -35,8 +37,8 @@ func Shards(file *Text) ([]Shard, error) {
 	}
 	var shards []Shard
 	var problems []error
-	for i, line := range strings.Split(text, "\n") {
-		if line = strings.TrimSpace(lineComment.ReplaceAllString(line, "")); line == "" {
+	for i, line := range lineEnd.Split(text, -1) {
+		if line = strings.TrimSpace(comment.ReplaceAllString(line, "$1")); line == "" {
 			continue
 		}
 		source := fmt.Sprintf("%s: line %d", file.Name(), i+1)

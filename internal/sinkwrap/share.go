@@ -10,21 +10,21 @@ import (
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
-// SharedCalls is how many publishes a shared sink has under way. One outbox
+// sharedCalls is how many publishes a shared sink has under way. One outbox
 // with the default workers can take half, so its stuck queue leaves room for others.
-const SharedCalls = 64
+const sharedCalls = 64
 
 // Share readies a sink for any number of outboxes. Sinks take a connection for
 // each call, and may dial for each Ready, so it bounds the former and merges the latter.
 func Share(sink sinks.Sink) sinks.Sink {
-	turns := make(chan struct{}, SharedCalls)
+	turns := make(chan struct{}, sharedCalls)
 	return Around(&shared{Sink: sink, checking: make(chan struct{}, 1)}, func(ctx context.Context, batch []sinks.Message) []sinks.Result {
 		select {
 		case turns <- struct{}{}:
 			defer func() { <-turns }()
 			return sink.Publish(ctx, batch)
 		case <-ctx.Done():
-			err := fmt.Errorf("the broker has yet to answer %d other batches: %w", SharedCalls, ctx.Err())
+			err := fmt.Errorf("the broker has yet to answer %d other batches: %w", sharedCalls, ctx.Err())
 			return slices.Repeat([]sinks.Result{{Err: err}}, len(batch))
 		}
 	})
