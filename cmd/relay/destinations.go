@@ -14,7 +14,7 @@ import (
 )
 
 type destinationSettings struct {
-	Names config.List `envconfig:"RELAY_DESTINATIONS" form:"names" expect:"names" max:"255" desc:"Several destinations, in place of RELAY_DESTINATION. For the destination audit-log, RELAY_TO_AUDIT_LOG_SINK takes the place of RELAY_SINK, and so for each variable of the relay and its sink. What is unset falls back to the plain variable, except RELAY_DELIVERY, and except logins and client certificates where the broker's address is the destination's own."`
+	Names config.List `envconfig:"RELAY_DESTINATIONS" form:"names" expect:"names" max:"255" desc:"Several destinations, in place of RELAY_DESTINATION. For the destination audit-log, RELAY_TO_AUDIT_LOG_SINK takes the place of RELAY_SINK, and so for each variable of the relay and its sink but RELAY_LISTEN_DATABASE_URL. What is unset falls back to the plain variable, except RELAY_DELIVERY, and except logins and client certificates where the broker's address is the destination's own."`
 }
 
 func (s *destinationSettings) Check() error {

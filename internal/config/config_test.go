@@ -43,6 +43,19 @@ func loadWith(t *testing.T, name, text string) (*sample, error) {
 	return &s, Load(&s)
 }
 
+func TestAListOfNamesTakesNoComment(t *testing.T) {
+	for text, want := range map[string][]string{
+		"a b, 'C',\r\nd,\r": {"a b", "C", "d"}, "a,b # both": nil, "a, # b": nil, "a\rRELAY_SINK=stdout": nil, ",": nil,
+	} {
+		t.Setenv("RELAY_NAMES", text)
+		var s struct {
+			Names List `envconfig:"RELAY_NAMES" form:"names"`
+		}
+		assert.Equal(t, want == nil, Load(&s) != nil, text)
+		assert.Equal(t, want, s.Names.Value)
+	}
+}
+
 func writeFile(t *testing.T, content string) string {
 	path := filepath.Join(t.TempDir(), "file")
 	require.NoError(t, os.WriteFile(path, []byte(content), 0o600))

@@ -20,7 +20,9 @@ var (
 	keywords = []string{"host", "hostaddr", "port", "dbname", "user", "password", "sslmode", "service"}
 	lineEnd  = regexp.MustCompile(`\r\n?|\n`)
 	// A # in a quoted value, such as a password, starts no comment.
-	comment      = regexp.MustCompile(`(=\s*'(?:\\.|[^'\\])*')|(?:^|\s)#.*`)
+	comment = regexp.MustCompile(`(=\s*'(?:\\.|[^'\\])*')|(?:^|\s)#.*`)
+	// Text copied from a web page would read as one long host.
+	hardSpace    = regexp.MustCompile(`\x{A0}(\w+=|#)`)
 	addressStart = regexp.MustCompile(`^(postgres(ql)?://|\w+\s*=)`)
 )
 
@@ -37,7 +39,7 @@ func Shards(file *Text) ([]Shard, error) {
 	}
 	var shards []Shard
 	var problems []error
-	for i, line := range lineEnd.Split(text, -1) {
+	for i, line := range lineEnd.Split(hardSpace.ReplaceAllString(text, " $1"), -1) {
 		if line = strings.TrimSpace(comment.ReplaceAllString(line, "$1")); line == "" {
 			continue
 		}

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -23,7 +24,7 @@ func TestShardsAreReadAsPeopleSaveThem(t *testing.T) {
 	wide, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(plain)
 	require.NoError(t, err)
 	for _, content := range []string{
-		plain, wide, "\uFEFF" + plain,
+		plain, wide, "\uFEFF" + plain, strings.Replace(plain, " ", "\u00A0", 1),
 		"eu=" + eu + "\r\nus-1=" + us,
 		"eu=" + eu + "\rus-1=" + us + "\r",
 		"# it's the list\n\n  eu = " + eu + " # the first\n\nexport us-1=\"" + us + "\" # isn't it\n",

@@ -53,7 +53,8 @@ func (l *List) expected() string {
 func (l *List) parse(text string) bool {
 	if l.tag.Get("form") == "names" {
 		names, one := Split(text), Text{variable: l.variable}
-		if len(names) == 0 || strings.Contains(text, " #") || slices.ContainsFunc(names, func(name string) bool { return !one.parse(name) }) {
+		bad := func(name string) bool { return !one.parse(name) || strings.Contains(name, "\r") }
+		if len(names) == 0 || strings.Contains(text, " #") || slices.ContainsFunc(names, bad) {
 			return false
 		}
 	}
