@@ -8,9 +8,11 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"strings"
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -84,4 +86,35 @@ func TestDashboardMistakesNameTheVariableAndNoSecret(t *testing.T) {
 			assert.NotContains(t, err.Error(), "hunter2")
 		})
 	}
+}
+
+func TestDashboardOfADaemon(t *testing.T) {
+	t.Parallel()
+	database := testenv.SharedPostgres(t).NewDatabase(t)
+	env := []string{"RELAY_DATABASE_URL=" + database, "RELAY_SINK=stdout"}
+	start(t, "migrate", append(env, "RELAY_SCHEMA=acme,Big Co,calm")...).exits(0)
+	name := mustQuery(t, database, `SELECT current_database()`)
+	mustQuery(t, database, `INSERT INTO "Big Co".messages (topic, status) VALUES ('orders', 'dead')`)
+	p := start(t, "run", append(env, "RELAY_SCHEMA=acme,Big Co,calm,new")...)
+	row := func(schema, state string) {
+		t.Helper()
+		eventually(t, name+"/"+schema+" default "+state, func() string {
+			return strings.Join(strings.Fields(regexp.MustCompile(`<[^>]*>`).ReplaceAllString(p.get("/"), "")), " ")
+		})
+	}
+	row("new", "not migrated")
+	row("Big Co", "dead letters")
+	row("acme", "ok")
+	p.serves("/outbox/"+name+".Big~20Co,default/", "1 message is dead")
+
+	conn, err := pgx.Connect(t.Context(), database)
+	require.NoError(t, err)
+	defer func() { _ = conn.Close(t.Context()) }()
+	_, err = conn.Exec(t.Context(), `BEGIN; LOCK acme.messages`)
+	require.NoError(t, err)
+	mustQuery(t, database, `SELECT nextval(pg_get_serial_sequence('acme.messages', 'seq'))`) // wakes its engine
+	row("acme", "locked")
+	row("calm", "ok")
+
+	start(t, "run", append(env, "RELAY_SCHEMA=Big Co", "RELAY_MAX_CONNECTIONS=10")...).serves("/", "1 message is dead")
 }
