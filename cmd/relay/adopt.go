@@ -1,17 +1,17 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
 	"time"
 
-	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/adopt"
-	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
+	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
 func adoptCommand() *cobra.Command {
@@ -20,8 +20,8 @@ func adoptCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "adopt-debezium --table NAME",
 		Short: "Print SQL that feeds the outbox from a Debezium outbox table",
-		Long: "Print SQL for a trigger that copies each insert on a Debezium outbox table into outbox.messages.\n" +
-			"It reads the table's columns from RELAY_DATABASE_URL, and changes nothing.\n" +
+		Long: "Print SQL for a trigger that copies each insert on a Debezium outbox table into the outbox.\n" +
+			"It reads the table's columns from the outbox's database, and changes nothing.\n" +
 			"The defaults are those of Debezium's outbox event router. docs/debezium.md has the cut-over.",
 		Example: "  relay adopt-debezium --table public.outboxevent --connector connector.json > adopt.sql",
 		Args:    cobra.NoArgs,
@@ -34,13 +34,24 @@ func adoptCommand() *cobra.Command {
 					return fmt.Errorf("--connector: %w", err)
 				}
 			}
-			ctx, cancel := context.WithTimeout(cmd.Context(), time.Minute)
-			defer cancel()
-			return withDatabase(ctx, "outbox", func(pool *pgxpool.Pool) error {
-				script, err := adopt.SQL(ctx, outboxdb.New(pool, outboxdb.DefaultSchema), request)
-				if err == nil {
-					_, err = fmt.Fprint(cmd.OutOrStdout(), script)
+			if !cmd.Flags().Changed("destination") {
+				listed, err := listedDestination()
+				if err != nil {
+					return err
 				}
+				request.Destination = cmp.Or(listed, request.Destination)
+			}
+			return withOutbox(cmd, func(o *openOutbox) error {
+				ctx, cancel := context.WithTimeout(cmd.Context(), time.Minute)
+				defer cancel()
+				script, err := adopt.SQL(ctx, o.db, request)
+				if err != nil {
+					return err
+				}
+				if o.Outbox != "" {
+					script = "-- For the outbox " + term.Word(o.Outbox) + ". Run it in that database.\n" + script
+				}
+				_, err = fmt.Fprint(cmd.OutOrStdout(), script)
 				return err
 			})
 		},
@@ -59,6 +70,7 @@ func adoptCommand() *cobra.Command {
 	flags.BoolVar(&request.TombstoneOnEmpty, "tombstone-on-empty", false, "route.tombstone.on.empty.payload")
 	flags.BoolVar(&request.TextID, "text-id", false, "accept a text id column; any id but a UUID in lower case then fails its transaction")
 	flags.StringVar(&request.Destination, "destination", "default", "the destination of the messages")
+	addOutboxFlag(cmd)
 	for _, name := range []string{"id-column", "key-column", "payload-column", "route-column", "topic", "header", "bytea", "tombstone-on-empty"} {
 		cmd.MarkFlagsMutuallyExclusive("connector", name)
 	}

@@ -6,10 +6,13 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/spf13/cobra"
 
+	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/config"
 	"github.com/outboxrelay/outbox-relay/internal/migrate"
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
+	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
 type databaseSettings struct {
@@ -30,26 +33,19 @@ func newPool(url *config.Secret, name string) (*pgxpool.Pool, error) {
 	return address.CommandPool(name)
 }
 
+const schemaTimeout = 30 * time.Second
+
 // withSchema opens the database at url for as long as use takes, once it has
-// checked that the schema "outbox" or "inbox" is there. For "" it picks the outbox,
-// unless there is only an inbox.
+// checked that the schema is there.
 func withSchema(ctx context.Context, url *config.Secret, schema string, use func(*pgxpool.Pool) error) error {
 	pool, err := newPool(url, "relay command")
 	if err != nil {
 		return err
 	}
 	defer pool.Close()
-	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
+	ctx, cancel := context.WithTimeout(ctx, schemaTimeout)
 	defer cancel()
-	if schema == "" {
-		var inboxOnly bool
-		inboxOnly, err = migrate.OnlyInbox(ctx, pool)
-		schema = map[bool]string{false: "outbox", true: "inbox"}[inboxOnly]
-	}
-	if err == nil {
-		err = migrate.Check(ctx, pool, schema)
-	}
-	if err != nil {
+	if err := migrate.Check(ctx, pool, schema); err != nil {
 		return fmt.Errorf("%s: %w", url.Source(), err)
 	}
 	return use(pool)
@@ -62,4 +58,61 @@ func withDatabase(ctx context.Context, schema string, use func(*pgxpool.Pool) er
 		return err
 	}
 	return withSchema(ctx, &database.URL, schema, use)
+}
+
+// openOutbox is the one outbox that a command works on.
+type openOutbox struct {
+	*admin.Admin
+	db     *outboxdb.DB
+	pool   *pgxpool.Pool
+	source string // of its address, for errors
+}
+
+// open checks nothing in the outbox. The caller closes its pool.
+func (t *target) open(ctx context.Context) (*openOutbox, error) {
+	place, err := t.one(ctx)
+	if err != nil {
+		return nil, err
+	}
+	address, err := t.AddressOf(place)
+	if err != nil {
+		return nil, err
+	}
+	o := &openOutbox{source: t.database.URL.Source()}
+	if o.pool, err = address.CommandPool("relay command"); err != nil {
+		return nil, err
+	}
+	o.db = outboxdb.New(o.pool, place.Schema)
+	if o.Admin = admin.New(o.db); t.Several() {
+		o.Outbox, o.source = place.Name(), term.Word(place.Name())
+	}
+	return o, nil
+}
+
+func (o *openOutbox) checkSchema(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, schemaTimeout)
+	defer cancel()
+	return blame(o.source, o.db.CheckSchema(ctx))
+}
+
+// withOne opens the one outbox for as long as use takes, once it has checked its schema.
+func (t *target) withOne(ctx context.Context, use func(*openOutbox) error) error {
+	o, err := t.open(ctx)
+	if err != nil {
+		return err
+	}
+	defer o.pool.Close()
+	if err := o.checkSchema(ctx); err != nil {
+		return err
+	}
+	return use(o)
+}
+
+// withOutbox is for the commands that change things.
+func withOutbox(cmd *cobra.Command, use func(*openOutbox) error) error {
+	t, err := loadTarget(cmd)
+	if err != nil {
+		return err
+	}
+	return t.withOne(cmd.Context(), use)
 }

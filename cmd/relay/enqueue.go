@@ -10,11 +10,9 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
-	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 	"github.com/outboxrelay/outbox-relay/outbox"
 )
@@ -49,7 +47,7 @@ func enqueueCommand() *cobra.Command {
 					return err
 				}
 			}
-			return withDatabase(cmd.Context(), "outbox", func(pool *pgxpool.Pool) error { return enqueueOne(cmd, pool, message) })
+			return withOutbox(cmd, func(o *openOutbox) error { return enqueueOne(cmd, o, message) })
 		},
 	}
 	flags := cmd.Flags()
@@ -106,18 +104,23 @@ func warnIfStranded(ctx context.Context, stderr io.Writer, a *admin.Admin, m out
 	}
 }
 
-func enqueueOne(cmd *cobra.Command, pool *pgxpool.Pool, message outbox.Message) error {
+func enqueueOne(cmd *cobra.Command, o *openOutbox, message outbox.Message) error {
 	ctx, cancel := context.WithTimeout(cmd.Context(), 2*time.Minute)
 	defer cancel()
-	warnIfStranded(ctx, cmd.ErrOrStderr(), admin.New(outboxdb.New(pool, outboxdb.DefaultSchema)), message)
+	warnIfStranded(ctx, cmd.ErrOrStderr(), o.Admin, message)
 	var ids []string
-	err := pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) (err error) {
-		ids, err = outbox.Enqueue(ctx, tx, message)
+	err := pgx.BeginFunc(ctx, o.pool, func(tx pgx.Tx) (err error) {
+		ids, err = outbox.Schema(o.db.Schema()).Enqueue(ctx, tx, message)
 		return err
 	})
 	if err != nil {
 		return err
 	}
 	written := map[string]string{"id": ids[0], "destination": message.Destination}
+	if o.Outbox != "" {
+		if written["outbox"] = o.Outbox; !wantsJSON(cmd) {
+			cmd.PrintErrf("Wrote 1 message%s.\n", inOutbox(o.Outbox)) // standard output has only the id, for scripts
+		}
+	}
 	return report(cmd, written, func(w io.Writer, written map[string]string) { fmt.Fprintln(w, written["id"]) })
 }

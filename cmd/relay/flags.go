@@ -16,13 +16,15 @@ import (
 )
 
 // refuseEmptyFlags keeps an unset shell variable from widening a filter.
-func refuseEmptyFlags(cmd *cobra.Command, _ []string) error {
-	for _, name := range []string{"destination", "status", "topic", "error"} {
-		if flag := cmd.Flags().Lookup(name); flag != nil && flag.Changed && (flag.Value.String() == "" || flag.Value.String() == "[]") {
-			return fmt.Errorf("--%s is empty: give it a value, or leave it out", name)
+func refuseEmptyFlags(names ...string) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, _ []string) error {
+		for _, name := range names {
+			if flag := cmd.Flags().Lookup(name); flag != nil && flag.Changed && (flag.Value.String() == "" || flag.Value.String() == "[]") {
+				return fmt.Errorf("--%s is empty: give it a value, or leave it out", name)
+			}
 		}
+		return nil
 	}
-	return nil
 }
 
 // refuseRepeatedFlags is for flags that take one value. The last would win in

@@ -1,7 +1,7 @@
 package main
 
 import (
-	"context"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -23,27 +23,36 @@ func listCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "list",
 		Short:   "Find messages by status, topic, key or time",
-		Long:    "List the unfinished messages, then the finished ones, each newest first.\n\n" + timeHelp,
+		Long:    "List the unfinished messages, then the finished ones, each newest first.\nSeveral outboxes take turns by name, in both parts.\n\n" + timeHelp,
 		Example: "  relay list --key order-42\n  relay list --status dead,retrying\n  relay list --topic orders.paid --since 2h --until 1h",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if blocked && (hasFilter(cmd) || after != "") {
 				return errors.New("--blocked lists keys: it goes only with --destination and --limit")
 			}
-			return withAdmin(cmd.Context(), filter.Destination, func(ctx context.Context, a *admin.Admin) error {
+			t, err := loadTarget(cmd)
+			if err != nil {
+				return err
+			}
+			var keys blockedKeys
+			var page messagePage
+			unread, err := t.look(cmd.Context(), filter.Destination, func(r reader) (err error) {
 				if blocked {
-					keys, more, err := a.BlockedKeys(ctx, filter.Destination, limit)
-					if err != nil {
-						return err
-					}
-					return report(cmd, blockedKeys{keys, more}, printBlocked)
+					keys.Keys, keys.More, err = r.BlockedKeys(cmd.Context(), filter.Destination, limit)
+				} else {
+					page.Page, err = r.List(cmd.Context(), filter, after, limit)
 				}
-				page, err := a.List(ctx, filter, after, limit)
-				if err != nil {
-					return err
-				}
-				return report(cmd, page, printPage)
+				return err
 			})
+			if err != nil {
+				return err
+			}
+			if keys.Unread, page.Unread = unread, unread; blocked {
+				err = report(cmd, keys, printBlocked)
+			} else {
+				err = report(cmd, page, printPage)
+			}
+			return cmp.Or(err, attentionIf(len(unread) > 0))
 		},
 	}
 	addFilterFlags(cmd, &filter, outboxdb.Statuses...)
@@ -54,13 +63,28 @@ func listCommand() *cobra.Command {
 	return cmd
 }
 
-func printPage(w io.Writer, page *outboxdb.Page) {
+type messagePage struct {
+	*outboxdb.Page
+	Unread []admin.Unread `json:"unread,omitempty"`
+}
+
+// whereRead keeps an answer of "none" from speaking for outboxes that could not be read.
+func whereRead(unread []admin.Unread) string {
+	if len(unread) > 0 {
+		return " in the outboxes that could be read"
+	}
+	return ""
+}
+
+func printPage(w io.Writer, page messagePage) {
+	defer printIncomplete(w, page.Unread)
 	if len(page.Messages) == 0 {
-		fmt.Fprint(w, "No messages found.\n")
+		fmt.Fprintf(w, "No messages found%s.\n", whereRead(page.Unread))
 	} else {
-		table := term.NewTable(w, "ID", "DESTINATION", "STATUS", "TIME", "TOPIC", "KEY", "LAST ERROR")
+		table := term.NewTable(w, outboxHeadings(page.Messages[0].Outbox, "ID", "DESTINATION", "STATUS", "TIME", "TOPIC", "KEY", "LAST ERROR")...)
 		for _, m := range page.Messages {
-			table.Row(m.ID, term.Cut(m.Destination, 30), m.Status, term.Time(m.Time), term.Cut(m.Topic, 40), keyText(m.Key, 40), term.Cut(m.LastError, 100))
+			table.Row(withOutboxColumn(m.Outbox, m.ID, term.Cut(m.Destination, 30), m.Status, term.Time(m.Time),
+				term.Cut(m.Topic, 40), keyText(m.Key, 40), term.Cut(m.LastError, 100))...)
 		}
 		table.Flush()
 	}
@@ -73,22 +97,25 @@ func printPage(w io.Writer, page *outboxdb.Page) {
 }
 
 type blockedKeys struct {
-	Keys []outboxdb.BlockedKey `json:"keys"`
-	More bool                  `json:"more"`
+	Keys   []outboxdb.BlockedKey `json:"keys"`
+	More   bool                  `json:"more"`
+	Unread []admin.Unread        `json:"unread,omitempty"`
 }
 
 func printBlocked(w io.Writer, blocked blockedKeys) {
+	defer printIncomplete(w, blocked.Unread)
 	if len(blocked.Keys) == 0 {
-		fmt.Fprintln(w, "No key is blocked.")
+		fmt.Fprintf(w, "No key is blocked%s.\n", whereRead(blocked.Unread))
 		return
 	}
-	table := term.NewTable(w, "KEY", "DESTINATION", "HELD", "SINCE", "BEHIND", "STATUS", "LAST ERROR")
+	table := term.NewTable(w, outboxHeadings(blocked.Keys[0].Outbox, "KEY", "DESTINATION", "HELD", "SINCE", "BEHIND", "STATUS", "LAST ERROR")...)
 	for _, k := range blocked.Keys {
 		blocker := outboxdb.Message{Status: "being freed"}
 		if k.Blocker != nil {
 			blocker = *k.Blocker
 		}
-		table.Row(keyText(&k.Key, 40), term.Cut(k.Destination, 30), k.Held, term.Time(k.Since), blocker.ID, blocker.Status, term.Cut(blocker.LastError, 100))
+		table.Row(withOutboxColumn(k.Outbox, keyText(&k.Key, 40), term.Cut(k.Destination, 30), k.Held, term.Time(k.Since),
+			blocker.ID, blocker.Status, term.Cut(blocker.LastError, 100))...)
 	}
 	table.Flush()
 	if blocked.More {

@@ -9,7 +9,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
@@ -25,7 +24,8 @@ func operatorCommands() []*cobra.Command {
 	}
 	for _, cmd := range commands {
 		addJSONFlag(cmd)
-		cmd.PreRunE = refuseEmptyFlags
+		addOutboxFlag(cmd)
+		cmd.PreRunE = refuseEmptyFlags("outbox", "destination", "status", "topic", "error")
 		cmd.ValidArgsFunction = cobra.NoFileCompletions
 		_ = cmd.RegisterFlagCompletionFunc("destination", completeDestinations)
 	}
@@ -33,34 +33,99 @@ func operatorCommands() []*cobra.Command {
 }
 
 // withAdmin first checks that the outbox knows the destination, unless that is empty.
-func withAdmin(ctx context.Context, destination string, use func(context.Context, *admin.Admin) error) error {
-	return withDatabase(ctx, "outbox", func(pool *pgxpool.Pool) error {
-		a := admin.New(outboxdb.New(pool, outboxdb.DefaultSchema))
-		if err := checkDestination(ctx, a, destination); err != nil {
+func withAdmin(cmd *cobra.Command, destination string, use func(context.Context, *admin.Admin) error) error {
+	return withOutbox(cmd, func(o *openOutbox) error {
+		if err := checkDestination(cmd.Context(), o, o.Outbox, destination); err != nil {
 			return err
 		}
-		return use(ctx, a)
+		return use(cmd.Context(), o.Admin)
 	})
 }
 
+// reader is one outbox, or several.
+type reader interface {
+	Destinations(ctx context.Context) (names []string, more bool, err error)
+	List(ctx context.Context, f outboxdb.Filter, after string, limit int) (*outboxdb.Page, error)
+	BlockedKeys(ctx context.Context, destination string, limit int) (keys []outboxdb.BlockedKey, more bool, err error)
+	Trace(ctx context.Context, id, destination string) ([]admin.Trace, error)
+}
+
+// look is withAdmin for the commands that only read. It returns the outboxes that use could not see.
+func (t *target) look(ctx context.Context, destination string, use func(reader) error) ([]admin.Unread, error) {
+	if !t.Several() {
+		return nil, t.withOne(ctx, func(o *openOutbox) error {
+			if err := checkDestination(ctx, o, "", destination); err != nil {
+				return err
+			}
+			return use(o)
+		})
+	}
+	found, closeAll, err := t.find(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer closeAll()
+	all := admin.NewAcross(found, t.connections)
+	if err = checkDestinationAcross(ctx, all, destination); err == nil {
+		err = use(all)
+	}
+	return all.Unread, err
+}
+
+// withOutboxColumn puts the outbox before a row's cells, unless it is empty because there is only one.
+func withOutboxColumn(outbox string, cells ...any) []any {
+	if outbox == "" {
+		return cells
+	}
+	return append([]any{term.Word(outbox)}, cells...)
+}
+
+// outboxHeadings goes with withOutboxColumn, given any row's outbox.
+func outboxHeadings(outbox string, headings ...any) []any {
+	if outbox != "" {
+		outbox = "OUTBOX"
+	}
+	return withOutboxColumn(outbox, headings...)
+}
+
+// inOutbox continues a sentence about a change.
+func inOutbox(outbox string) string {
+	if outbox == "" {
+		return ""
+	}
+	return " in the outbox " + term.Word(outbox)
+}
+
+const completionTimeout = 3 * time.Second
+
 func completeDestinations(cmd *cobra.Command, _ []string, _ string) ([]string, cobra.ShellCompDirective) {
-	ctx, cancel := context.WithTimeout(cmd.Context(), 3*time.Second)
+	ctx, cancel := context.WithTimeout(cmd.Context(), completionTimeout)
 	defer cancel()
 	var names []string
-	_ = withAdmin(ctx, "", func(ctx context.Context, a *admin.Admin) (err error) {
-		names, _, err = a.Destinations(ctx)
-		return err
-	})
+	if t, err := readTarget(cmd); err == nil {
+		t.patience = completionTimeout / 2
+		_, _ = t.look(ctx, "", func(r reader) (err error) {
+			names, _, err = r.Destinations(ctx)
+			return err
+		})
+	}
+	return completions(names)
+}
+
+func completions(names []string) ([]string, cobra.ShellCompDirective) {
 	return slices.DeleteFunc(names, func(name string) bool { return term.Line(name) != name }), cobra.ShellCompDirectiveNoFileComp
 }
 
-const ownDestinationHelp = "(default: RELAY_DESTINATION, or else default)"
+const ownDestinationHelp = "(default: the one in RELAY_DESTINATIONS or RELAY_DESTINATION, or else default)"
 
 // ownDestination is the one that was named, or else the one that a relay in
 // this environment would serve.
 func ownDestination(named string) (string, error) {
 	if named != "" {
 		return named, nil
+	}
+	if listed, err := listedDestination(); listed != "" || err != nil {
+		return listed, err
 	}
 	var settings struct {
 		Destination config.Text `envconfig:"RELAY_DESTINATION" default:"default" expect:"a name" max:"255"`
@@ -69,20 +134,39 @@ func ownDestination(named string) (string, error) {
 	return settings.Destination.Value, err
 }
 
+// listedDestination is the only one in RELAY_DESTINATIONS, or empty if that is unset.
+func listedDestination() (string, error) {
+	var listed destinationSettings
+	err := mistakes(config.Load(&listed))
+	names := listed.Names.Value
+	if err == nil && len(names) > 1 {
+		err = fmt.Errorf("RELAY_DESTINATIONS has several, so name one with --destination: %s", someNames(names))
+	}
+	return cmp.Or(names...), err
+}
+
+// checkDestinationAcross passes a name that an unread outbox may know.
+func checkDestinationAcross(ctx context.Context, all *admin.Across, name string) error {
+	if err := checkDestination(ctx, all, "", name); len(all.Unread) == 0 || ctx.Err() != nil {
+		return err
+	}
+	return nil
+}
+
 // checkDestination fails for a name of which the outbox has no trace.
-func checkDestination(ctx context.Context, a *admin.Admin, name string) error {
+func checkDestination(ctx context.Context, r reader, outbox, name string) error {
 	if name == "" {
 		return nil
 	}
-	names, more, err := a.Destinations(ctx)
+	names, more, err := r.Destinations(ctx)
 	if err != nil || more || slices.Contains(names, name) {
 		return err
 	}
-	next := "`relay status` lists those that do"
+	next := "`" + admin.Command(outbox, "status") + "` lists those that do"
 	if nearest := admin.Nearest(name, names); nearest != "" {
 		next = "did you mean " + term.Word(nearest) + "?"
 	}
-	return exitError{exitNotFound, fmt.Errorf("the destination %s has no messages and has never had a relay; %s", term.Word(name), next)}
+	return exitError{exitNotFound, fmt.Errorf("the destination %s has no messages and has never had a relay%s; %s", term.Word(name), inOutbox(outbox), next)}
 }
 
 func addOperatorFlags(cmd *cobra.Command, by *outboxdb.Operator) {

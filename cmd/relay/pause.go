@@ -44,10 +44,10 @@ func pausing(pause bool, cmd *cobra.Command) *cobra.Command {
 		if destination, err = ownDestination(destination); err != nil {
 			return err
 		}
-		return withAdmin(cmd.Context(), "", func(ctx context.Context, a *admin.Admin) error {
+		return withAdmin(cmd, "", func(ctx context.Context, a *admin.Admin) error {
 			// Pausing a misspelt name would leave the real one running.
 			if yes, _ := cmd.Flags().GetBool("yes"); !yes {
-				if err := checkDestination(ctx, a, destination); pause && errors.As(err, new(exitError)) {
+				if err := checkDestination(ctx, a, a.Outbox, destination); pause && errors.As(err, new(exitError)) {
 					return fmt.Errorf("%w\nAdd --yes to pause it all the same", err)
 				} else if err != nil {
 					return err
@@ -67,7 +67,10 @@ func pausing(pause bool, cmd *cobra.Command) *cobra.Command {
 				did = same
 			}
 			outcome := map[string]any{"destination": destination, "paused": pause, "changed": changed}
-			return report(cmd, outcome, func(w io.Writer, _ map[string]any) { fmt.Fprintf(w, did, term.Word(destination)) })
+			if a.Outbox != "" {
+				outcome["outbox"] = a.Outbox
+			}
+			return report(cmd, outcome, func(w io.Writer, _ map[string]any) { fmt.Fprintf(w, did, term.Word(destination)+inOutbox(a.Outbox)) })
 		})
 	}
 	return cmd

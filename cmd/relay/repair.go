@@ -25,6 +25,7 @@ type repair struct {
 	by     outboxdb.Operator
 	yes    bool
 	rate   int
+	outbox string // if there are several
 }
 
 func retryCommand() *cobra.Command {
@@ -72,6 +73,7 @@ func (r *repair) command(cmd *cobra.Command, statuses ...string) *cobra.Command 
 
 // repairOutcome is what a repair prints with --json.
 type repairOutcome struct {
+	Outbox string `json:"outbox,omitempty"`
 	*admin.Plan
 	admin.Result
 	Applied bool `json:"applied"`
@@ -95,7 +97,8 @@ func (r *repair) run(cmd *cobra.Command, args []string) (err error) {
 			return err
 		}
 	}
-	return withAdmin(cmd.Context(), r.filter.Destination, func(ctx context.Context, a *admin.Admin) error {
+	return withAdmin(cmd, r.filter.Destination, func(ctx context.Context, a *admin.Admin) error {
+		r.outbox = a.Outbox
 		progress := term.StartProgress(cmd.ErrOrStderr(), "Finding the messages")
 		plan, err := a.Preview(ctx, r.verb, r.filter)
 		progress.Stop()
@@ -108,7 +111,7 @@ func (r *repair) run(cmd *cobra.Command, args []string) (err error) {
 			}
 		}
 
-		outcome := repairOutcome{Plan: plan, Applied: (byID || r.yes) && plan.Total > 0}
+		outcome := repairOutcome{Outbox: a.Outbox, Plan: plan, Applied: (byID || r.yes) && plan.Total > 0}
 		var failure error
 		switch {
 		case outcome.Applied:
@@ -158,12 +161,12 @@ func sameTimes(f outboxdb.Filter, plan *admin.Plan) (flags string) {
 
 func (r *repair) printPlan(w io.Writer, plan *admin.Plan) {
 	for _, refusal := range plan.Refused {
-		fmt.Fprintf(w, "Cannot %s %s: %s.\n", r.verb, refusal.ID, refusal.Why)
+		fmt.Fprintf(w, "Cannot %s %s: %s.\n", r.verb, refusal.ID+inOutbox(r.outbox), refusal.Why)
 	}
 	if len(r.filter.IDs) > 0 {
 		return
 	}
-	fmt.Fprintf(w, "Found %s to %s in %s.\n", term.Plural(plan.Total, "message"), r.verb, term.Word(r.filter.Destination))
+	fmt.Fprintf(w, "Found %s to %s in %s.\n", term.Plural(plan.Total, "message"), r.verb, term.Word(r.filter.Destination)+inOutbox(r.outbox))
 	if plan.Expired > 0 {
 		fmt.Fprintf(w, "Left out %s past expires_at.\n", term.Plural(plan.Expired, "message"))
 	}
@@ -201,7 +204,7 @@ func printGroups(w io.Writer, plan *admin.Plan) {
 }
 
 func (r *repair) printResult(w io.Writer, outcome repairOutcome) {
-	did := fmt.Sprintf("%s %s.", r.done, term.Plural(outcome.Changed, "message"))
+	did := fmt.Sprintf("%s %s.", r.done, term.Plural(outcome.Changed, "message")+inOutbox(r.outbox))
 	if outcome.Skipped > 0 {
 		fmt.Fprintf(w, "%s %s more had moved on meanwhile.\n", did, humanize.Comma(outcome.Skipped))
 	} else if outcome.Changed > 0 {

@@ -2,14 +2,15 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strconv"
 	"time"
 
 	"github.com/dustin/go-humanize"
-	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
@@ -21,7 +22,7 @@ import (
 func statusCommand() *cobra.Command {
 	var (
 		destination string
-		watch       bool
+		watch, all  bool
 		interval    time.Duration
 	)
 	cmd := &cobra.Command{
@@ -34,26 +35,39 @@ func statusCommand() *cobra.Command {
 			if interval < 100*time.Millisecond {
 				return errors.New("--interval is too short: expected at least 100ms")
 			}
-			return withDatabase(cmd.Context(), "", func(pool *pgxpool.Pool) error {
+			t, err := loadTarget(cmd)
+			if err != nil {
+				return err
+			}
+			show := func(read statusReader) error {
 				if watch {
-					return watchStatus(cmd, pool, destination, interval)
+					return watchStatus(cmd, read, interval)
 				}
-				status, err := readStatus(cmd.Context(), pool, destination)
+				status, err := read(cmd.Context())
 				if err != nil {
 					return err
 				}
 				return cmp.Or(report(cmd, status, printDatabaseStatus), attentionIf(status.troubled()))
+			}
+			if !t.Several() {
+				return withStatusOfOne(cmd.Context(), t, destination, show)
+			}
+			return show(func(ctx context.Context) (databaseStatus, error) {
+				status, err := readStatusAcross(ctx, t, destination)
+				status.all = all
+				return status, err
 			})
 		},
 	}
 	cmd.Flags().StringVar(&destination, "destination", "", "only this destination")
+	cmd.Flags().BoolVar(&all, "all", false, "with several outboxes, show every row and its counts, not only the worst")
 	cmd.Flags().BoolVarP(&watch, "watch", "w", false, "repeat until interrupted")
 	cmd.Flags().DurationVar(&interval, "interval", 2*time.Second, "the wait between looks, with --watch")
 	return cmd
 }
 
 // watchStatus outlasts a database's outage, since that is when people watch.
-func watchStatus(cmd *cobra.Command, pool *pgxpool.Pool, destination string, interval time.Duration) error {
+func watchStatus(cmd *cobra.Command, read statusReader, interval time.Duration) error {
 	printFrame := func(w io.Writer, status databaseStatus) {
 		if term.IsTerminal(cmd.OutOrStdout()) {
 			fmt.Fprint(w, "\x1b[H\x1b[2J") // clear the screen
@@ -64,7 +78,7 @@ func watchStatus(cmd *cobra.Command, pool *pgxpool.Pool, destination string, int
 	}
 	for ctx := cmd.Context(); ctx.Err() == nil; {
 		started := time.Now()
-		switch status, err := readStatus(ctx, pool, destination); {
+		switch status, err := read(ctx); {
 		case ctx.Err() != nil:
 		case errors.Is(err, outboxdb.ErrInvalid):
 			return err
@@ -85,28 +99,57 @@ func printStatus(w io.Writer, overview *admin.Overview) {
 		fmt.Fprintln(w, "The outbox is empty, and no relay has started. Try `relay run`, then `relay enqueue`.")
 		return
 	}
-	flow := term.NewTable(w, "DESTINATION", "STATE", "RELAYS", "BACKLOG", "OLDEST", "IN/S", "OUT/S", "DRAINS IN", "BLOCKED KEYS")
-	inexact := false
+	flow := term.NewTable(w, flowHeadings...)
 	for _, s := range overview.Destinations {
-		oldest, drain := "", ""
-		if s.Backlog.N > 0 {
-			oldest = seconds(s.OldestSeconds)
-		}
-		if s.DrainSeconds == nil {
-			drain = "never"
-		} else if s.Counts["pending"].N > 0 {
-			drain = seconds(*s.DrainSeconds)
-		}
-		flow.Row(term.Word(s.Destination), stateOf(s, overview.At), s.Relays, s.Backlog, oldest,
-			rateText(s.InPerSecond, s.RatesEstimated), rateText(s.OutPerSecond, s.RatesEstimated), drain, s.BlockedKeys)
-		inexact = inexact || s.RatesEstimated || s.BlockedKeys.Capped
+		flow.Row(flowRow(s)...)
 	}
 	flow.Flush()
+	printDetails(w, overview, true)
+}
 
-	fmt.Fprint(w, "\n")
-	counts := term.NewTable(w, "DESTINATION", "PENDING", "SCHEDULED", "RETRYING", "HELD", "DEAD", "SENT", "DISCARDED", "EXPIRED", "UNCONFIRMED")
+var flowHeadings = []any{"DESTINATION", "STATE", "RELAYS", "BACKLOG", "OLDEST", "IN/S", "OUT/S", "DRAINS IN", "BLOCKED KEYS"}
+
+func flowRow(s admin.Status) []any {
+	oldest, drain := "", ""
+	if s.Backlog.N > 0 {
+		oldest = seconds(s.OldestSeconds)
+	}
+	if s.DrainSeconds == nil {
+		drain = "never"
+	} else if s.Counts["pending"].N > 0 {
+		drain = seconds(*s.DrainSeconds)
+	}
+	return []any{
+		term.Word(s.Destination), stateOf(s), s.Relays, s.Backlog, oldest,
+		rateText(s.InPerSecond, s.RatesEstimated), rateText(s.OutPerSecond, s.RatesEstimated), drain, s.BlockedKeys,
+	}
+}
+
+// printDetails follows the table of flowRows.
+func printDetails(w io.Writer, overview *admin.Overview, withCounts bool) {
+	inexact := withCounts && printCounts(w, overview.Destinations)
+	if inexact || slices.ContainsFunc(overview.Destinations, func(s admin.Status) bool { return s.RatesEstimated || s.BlockedKeys.Capped }) {
+		fmt.Fprint(w, "\n~ is an estimate, and + is where counting stopped.\n")
+	}
+	if overview.More {
+		fmt.Fprint(w, "\nThere are more destinations: name one with --destination.\n")
+	}
 	for _, s := range overview.Destinations {
-		row := []any{term.Word(s.Destination)}
+		owner := term.Word(s.Destination) + inOutbox(s.Outbox)
+		printProblems(w, owner, s.Problems)
+		if isWaiting(s) {
+			fmt.Fprintf(w, "\n? %s: messages are pending, and nothing was sent in the last %s\n"+
+				"  Next: if this lasts, the relay's /readyz names the cause; `%s` tests the broker\n", owner, quietAfter, admin.Command(s.Outbox, "doctor"))
+		}
+	}
+}
+
+func printCounts(w io.Writer, all []admin.Status) (inexact bool) {
+	fmt.Fprint(w, "\n")
+	counts := term.NewTable(w, outboxHeadings(all[0].Outbox,
+		"DESTINATION", "PENDING", "SCHEDULED", "RETRYING", "HELD", "DEAD", "SENT", "DISCARDED", "EXPIRED", "UNCONFIRMED")...)
+	for _, s := range all {
+		row := withOutboxColumn(s.Outbox, term.Word(s.Destination))
 		for _, status := range outboxdb.Statuses {
 			row = append(row, s.Counts[status])
 			inexact = inexact || s.Counts[status].Capped || s.Counts[status].Estimated
@@ -114,38 +157,27 @@ func printStatus(w io.Writer, overview *admin.Overview) {
 		counts.Row(row...)
 	}
 	counts.Flush()
-	if inexact {
-		fmt.Fprint(w, "\n~ is an estimate, and + is where counting stopped.\n")
-	}
-	if overview.More {
-		fmt.Fprint(w, "\nThere are more destinations: name one with --destination.\n")
-	}
-	for _, s := range overview.Destinations {
-		printProblems(w, s.Destination, s.Problems)
-		if isWaiting(s, overview.At) {
-			fmt.Fprintf(w, "\n? %s: messages are pending, and nothing was sent in the last %s\n"+
-				"  Next: if this lasts, the relay's /readyz names the cause; `relay doctor` tests the broker\n", term.Word(s.Destination), quietAfter)
-		}
-	}
+	return inexact
 }
 
+// printProblems takes an owner that is safe to print.
 func printProblems(w io.Writer, owner string, problems []admin.Problem) {
 	for _, p := range problems {
-		fmt.Fprintf(w, "\n! %s: %s\n  Next: %s\n", term.Word(owner), term.Line(p.Text), term.Line(p.Next))
+		fmt.Fprintf(w, "\n! %s: %s\n  Next: %s\n", owner, term.Line(p.Text), term.Line(p.Next))
 	}
 }
 
 // quietAfter is too soon to call a destination stalled, and too late to call it ok.
 const quietAfter = 5 * time.Second
 
-func isWaiting(s admin.Status, now time.Time) bool {
+func isWaiting(s admin.Status) bool {
 	return len(s.Problems) == 0 && s.Counts["pending"].N > 0 &&
-		s.OldestSeconds >= quietAfter.Seconds() && now.Sub(s.LastSentAt) >= quietAfter
+		s.OldestSeconds >= quietAfter.Seconds() && s.At.Sub(s.LastSentAt) >= quietAfter
 }
 
-func stateOf(s admin.Status, now time.Time) string {
+func stateOf(s admin.Status) string {
 	switch {
-	case isWaiting(s, now):
+	case isWaiting(s):
 		return "waiting"
 	case len(s.Problems) == 0:
 		return "ok"

@@ -33,7 +33,7 @@ func TestAnOutageIsNotOkInItsFirstMinute(t *testing.T) {
 	show := func(oldestSeconds float64, lastSent time.Duration) string {
 		var out strings.Builder
 		printStatus(&out, &admin.Overview{At: now, Destinations: []admin.Status{{
-			Destination: "default", Counts: map[string]outboxdb.Count{"pending": {N: 2}}, OldestSeconds: oldestSeconds, LastSentAt: now.Add(-lastSent),
+			At: now, Destination: "default", Counts: map[string]outboxdb.Count{"pending": {N: 2}}, OldestSeconds: oldestSeconds, LastSentAt: now.Add(-lastSent),
 		}}})
 		return out.String()
 	}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/hex"
 	"fmt"
@@ -24,9 +25,11 @@ type traceSettings struct {
 // story is what `relay trace --json` prints.
 type story struct {
 	ID       string        `json:"id"`
-	Messages []admin.Trace `json:"messages"` // one for each destination
+	Messages []admin.Trace `json:"messages"` // one for each outbox and destination
 	// Consumers stands apart too, since an inbox can outlast the outbox's row.
-	Consumers []admin.Event `json:"consumers"`
+	Consumers []admin.Event  `json:"consumers"`
+	Unread    []admin.Unread `json:"unread,omitempty"`
+	several   bool
 }
 
 func traceCommand() *cobra.Command {
@@ -49,26 +52,30 @@ func traceCommand() *cobra.Command {
 			if err := mistakes(config.Load(&settings)); err != nil {
 				return err
 			}
-			return withAdmin(cmd.Context(), "", func(ctx context.Context, a *admin.Admin) error {
-				s := story{ID: id}
-				if s.Messages, err = a.Trace(ctx, id, destination); err != nil {
-					return err
-				}
-				// The outbox's half is worth printing even if the consumer's database is down.
-				consumerErr := s.askConsumers(ctx, &settings.ConsumerURL)
-				if !withBody {
-					for i := range s.Messages {
-						s.Messages[i].Body, s.Messages[i].Headers = nil, nil
-					}
-				}
-				if err := report(cmd, s, func(w io.Writer, s story) { s.print(w, withBody) }); err != nil {
-					return err
-				}
-				if consumerErr == nil && len(s.Messages) == 0 {
-					return exitError{exitNotFound, nil}
-				}
-				return consumerErr
+			t, err := loadTarget(cmd)
+			if err != nil {
+				return err
+			}
+			s := story{ID: id, several: t.Several() && t.name == ""}
+			s.Unread, err = t.look(cmd.Context(), "", func(r reader) (err error) {
+				s.Messages, err = r.Trace(cmd.Context(), id, destination)
+				return err
 			})
+			if err != nil {
+				return err
+			}
+			// The outbox's half is worth printing even if the consumer's database is down.
+			consumerErr := s.askConsumers(cmd.Context(), &settings.ConsumerURL)
+			if !withBody {
+				for i := range s.Messages {
+					s.Messages[i].Body, s.Messages[i].Headers = nil, nil
+				}
+			}
+			err = cmp.Or(report(cmd, s, func(w io.Writer, s story) { s.print(w, withBody) }), consumerErr, attentionIf(len(s.Unread) > 0))
+			if err == nil && len(s.Messages) == 0 {
+				return exitError{exitNotFound, nil}
+			}
+			return err
 		},
 	}
 	cmd.Flags().StringVar(&destination, "destination", "", "only this destination")
@@ -96,9 +103,17 @@ func (s *story) askConsumers(ctx context.Context, url *config.Secret) error {
 }
 
 func (s *story) print(w io.Writer, withBody bool) {
+	defer printIncomplete(w, s.Unread)
 	if len(s.Messages) == 0 {
-		fmt.Fprintf(w, "The outbox has no message %s.\n"+
-			"Its transaction rolled back or is still open, it is in another database or destination, or retention has removed it.\n", s.ID)
+		const causes = "Its transaction rolled back or is still open, it is in another database or destination, or retention has removed it.\n"
+		switch {
+		case len(s.Unread) > 0:
+			fmt.Fprintf(w, "The message %s may be in an outbox that could not be read.\n", s.ID)
+		case s.several:
+			fmt.Fprintf(w, "No outbox has the message %s.\n"+causes, s.ID)
+		default:
+			fmt.Fprintf(w, "The outbox has no message %s.\n"+causes, s.ID)
+		}
 		if len(s.Consumers) > 0 {
 			printTimeline(w, s.Consumers)
 		}
@@ -123,6 +138,7 @@ func printTrace(w io.Writer, t *admin.Trace, withBody bool) {
 		}
 	}
 	fact("Message", m.ID)
+	fact("Outbox", t.Outbox)
 	fact("Status", m.Status)
 	fact("Destination", m.Destination)
 	fact("Exchange", t.Exchange)

@@ -23,6 +23,7 @@ type Overview struct {
 
 // Status is the state of one destination.
 type Status struct {
+	At          time.Time                 `json:"-"` // by its database's clock
 	Outbox      string                    `json:"outbox,omitempty"`
 	Destination string                    `json:"destination"`
 	Counts      map[string]outboxdb.Count `json:"counts"` // has each of Statuses
@@ -93,7 +94,7 @@ func (a *Admin) Status(ctx context.Context, destination string) (*Overview, erro
 	overview.At = now
 	for i, name := range names {
 		s := newStatus(name, &measures[i])
-		s.Outbox = a.Outbox
+		s.Outbox, s.At = a.Outbox, now
 		s.findProblems(now, served)
 		hazards := hazardProblems(measures[i].Hazards)
 		if looksEmpty && len(hazards) == 0 {

@@ -12,7 +12,11 @@ import (
 
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
+	"github.com/outboxrelay/outbox-relay/internal/outboxes"
+	"github.com/outboxrelay/outbox-relay/internal/pgschema"
+	"github.com/outboxrelay/outbox-relay/internal/term"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
@@ -25,14 +29,28 @@ const (
 
 // Patient is one relay's settings. What is left out goes unchecked.
 type Patient struct {
-	Database    outboxdb.Address
-	ListenURL   string // empty for the same as Database
-	PollOnly    bool
-	Destination string
-	Sink        sinks.Sink
-	Topics      []string // to check beside those in the outbox
+	Database     outboxdb.Address
+	Listen       outboxdb.Address // empty for the same as Database
+	PollOnly     bool
+	Destinations []Destination
+	Topics       []string // to check beside those in the outbox
 
-	limits limits // zero for the usual ones
+	place     outboxes.Place // zero for the default schema
+	elsewhere bool           // in another database than the address's own
+	limits    limits         // zero for the usual ones
+}
+
+// Destination is one that the relay serves.
+type Destination struct {
+	Name string
+	Sink sinks.Sink
+}
+
+// Finding also says what it is about, where there are several outboxes or destinations.
+type Finding struct {
+	sinks.Finding
+	Outboxes    []string
+	Destination string
 }
 
 // limits say where a figure starts to be worth a warning.
@@ -48,26 +66,35 @@ var usualLimits = limits{transactionTime: 5 * time.Minute, transactionAge: 1_000
 // exam gathers the findings of one run.
 type exam struct {
 	Patient
-	db       *outboxdb.DB
-	lost     bool // the connection broke or froze
-	routes   []sinks.Route
-	check    string // the one under way
-	findings []sinks.Finding
+	outbox    string        // its name, if it is one of several
+	shared    *sharedChecks // likewise
+	db        *outboxdb.DB
+	lost      bool                     // the connection broke or froze
+	routes    map[string][]sinks.Route // by destination
+	namespace *string
+	// What is under way. The destination is empty for a check of them all.
+	check, destination string
+	findings           []Finding
+}
+
+func newExam(patient Patient) *exam {
+	e := &exam{Patient: patient, routes: map[string][]sinks.Route{}}
+	e.limits, e.place.Schema = cmp.Or(e.limits, usualLimits), cmp.Or(e.place.Schema, outboxdb.DefaultSchema)
+	for _, d := range e.Destinations {
+		for _, topic := range e.Topics {
+			e.routes[d.Name] = append(e.routes[d.Name], sinks.Route{Topic: topic})
+		}
+	}
+	return e
 }
 
 // Examine runs every check that the earlier ones leave possible.
-func Examine(ctx context.Context, patient Patient) []sinks.Finding {
-	e := &exam{Patient: patient}
-	e.limits = cmp.Or(e.limits, usualLimits)
-	for _, topic := range e.Topics {
-		e.routes = append(e.routes, sinks.Route{Topic: topic})
-	}
+func Examine(ctx context.Context, patient Patient) []Finding {
+	e := newExam(patient)
 	if e.Database.URL != "" {
 		e.connect(ctx, e.examineOutbox)
 	}
-	if e.Sink != nil {
-		e.examineBroker(ctx)
-	}
+	e.examineBrokers(ctx)
 	return e.findings
 }
 
@@ -81,10 +108,10 @@ func (e *exam) connect(ctx context.Context, checks func(context.Context, *pgxpoo
 	}
 	defer pool.Close()
 	if err := pool.AcquireFunc(ctx, func(*pgxpool.Conn) error { return nil }); err != nil {
-		e.fail(connectFix(err), "%s", oneLine(err))
+		e.fail(e.connectFix(err), "%s", oneLine(err))
 		return
 	}
-	e.db = outboxdb.New(pool, outboxdb.DefaultSchema)
+	e.db = outboxdb.New(pool, e.place.Schema)
 	e.run(ctx, "database", e.version)
 	checks(ctx, pool)
 }
@@ -93,26 +120,52 @@ func (e *exam) examineOutbox(ctx context.Context, pool *pgxpool.Pool) {
 	e.run(ctx, "grants", e.grants)
 	migrated := e.run(ctx, "schema", e.schema)
 	e.run(ctx, "pooler", e.pooler)
-	e.listen(ctx)
+	if e.shared == nil {
+		e.listen(ctx)
+	} else if !e.lost {
+		e.shared.listen(ctx, e)
+	}
 	e.run(ctx, "durability", e.durability)
 	e.run(ctx, "transactions", e.transactions)
 	if migrated {
 		e.run(ctx, "bloat", e.bloat)
-		e.run(ctx, "messages", e.messages)
-		e.run(ctx, "pause", e.pause)
+		for _, d := range e.Destinations {
+			e.destination = d.Name
+			e.run(ctx, "messages", e.messages)
+			e.run(ctx, "pause", e.pause)
+		}
+		if e.destination = ""; e.shared != nil {
+			e.run(ctx, "namespace", e.readNamespace)
+		}
 	}
-	e.inbox(ctx, pool, InboxPatient{})
+	switch inbox := func() { e.inbox(ctx, pool, InboxPatient{}) }; {
+	case e.elsewhere:
+	case e.shared != nil:
+		e.shared.inbox.Do(inbox)
+	default:
+		inbox()
+	}
 }
 
-func (e *exam) examineBroker(ctx context.Context) {
+// examineBrokers asks them all at once, so that one that is down costs its time only once.
+func (e *exam) examineBrokers(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, brokerTimeout)
 	defer cancel()
-	if inspector, ok := e.Sink.(sinks.Inspector); ok {
-		e.findings = append(e.findings, inspector.Inspect(ctx, e.routes)...)
-		return
-	}
-	e.check = "login"
-	if err := e.Sink.Ready(ctx); err != nil {
+	e.findings = append(e.findings, slices.Concat(outboxes.Map(e.Destinations, len(e.Destinations), func(d Destination) []Finding {
+		broker := &exam{Patient: e.Patient, check: "login", destination: d.Name}
+		if d.Sink != nil {
+			broker.examineBroker(ctx, d.Sink, e.routes[d.Name])
+		}
+		return broker.findings
+	})...)...)
+}
+
+func (e *exam) examineBroker(ctx context.Context, sink sinks.Sink, routes []sinks.Route) {
+	if inspector, ok := sink.(sinks.Inspector); ok {
+		for _, f := range inspector.Inspect(ctx, routes) {
+			e.findings = append(e.findings, Finding{Finding: f, Destination: e.label()})
+		}
+	} else if err := sink.Ready(ctx); err != nil {
 		e.fail("Start the broker, or correct the sink's variables.", "%v", err)
 	} else {
 		e.fine("the sink is ready; it has no further checks")
@@ -148,7 +201,7 @@ func (e *exam) run(ctx context.Context, name string, check func(context.Context,
 
 // fine reports that all is well, unless the check has found something.
 func (e *exam) fine(format string, args ...any) {
-	if !slices.ContainsFunc(e.findings, func(f sinks.Finding) bool { return f.Check == e.check }) {
+	if !slices.ContainsFunc(e.findings, func(f Finding) bool { return f.Check == e.check && f.Destination == e.label() }) {
 		e.add(sinks.Fine, "", format, args...)
 	}
 }
@@ -157,5 +210,32 @@ func (e *exam) warn(fix, format string, args ...any) { e.add(sinks.Warning, fix,
 func (e *exam) fail(fix, format string, args ...any) { e.add(sinks.Failure, fix, format, args...) }
 
 func (e *exam) add(severity sinks.Severity, fix, format string, args ...any) {
-	e.findings = append(e.findings, sinks.Finding{Severity: severity, Check: e.check, Detail: fmt.Sprintf(format, args...), Fix: fix})
+	f := Finding{Destination: e.label(), Finding: sinks.Finding{Severity: severity, Check: e.check, Detail: fmt.Sprintf(format, args...), Fix: fix}}
+	if !slices.ContainsFunc(e.findings, f.Repeats) {
+		e.findings = append(e.findings, f)
+	}
 }
+
+// Repeats reports whether another finding says the same.
+func (f Finding) Repeats(other Finding) bool {
+	return f.Finding == other.Finding && f.Destination == other.Destination
+}
+
+// label is the destination under way, if it is one of several.
+func (e *exam) label() string {
+	if len(e.Destinations) > 1 {
+		return e.destination
+	}
+	return ""
+}
+
+// command quotes one that acts on the outbox and destination under way.
+func (e *exam) command(arguments string) string {
+	if e.label() != "" {
+		arguments += " --destination " + term.Word(e.destination)
+	}
+	return "`" + admin.Command(e.outbox, arguments) + "`"
+}
+
+// table is the outbox's table of messages, as SQL needs it.
+func (e *exam) table() string { return pgschema.Binder(e.place.Schema)("outbox.messages") }

@@ -24,7 +24,7 @@ import (
 func TestMain(m *testing.M) { testenv.Main(m) }
 
 func patientAt(url string) Patient {
-	return Patient{Database: outboxdb.Address{URL: url}, Destination: "default", PollOnly: true}
+	return Patient{Database: outboxdb.Address{URL: url}, Destinations: []Destination{{Name: "default"}}, PollOnly: true}
 }
 
 func open(t *testing.T, url string) *pgx.Conn {
@@ -82,7 +82,7 @@ func TestAHealthyDatabasePassesAndIsLeftAlone(t *testing.T) {
 	require.NoError(t, err)
 	defer server.Close()
 	p := patientAt(server.NewOutbox(t))
-	p.PollOnly, p.Sink = false, stdout.New(io.Discard)
+	p.PollOnly, p.Destinations[0].Sink = false, stdout.New(io.Discard)
 	admin := open(t, p.Database.URL)
 	exec(t, admin, `SELECT outbox.enqueue('orders')`)
 
@@ -190,6 +190,6 @@ func TestPoolerAndListen(t *testing.T) {
 	assert.Regexp(t, `^ok: not used`, said(t, p, "listen"))
 	p.PollOnly = false
 	assert.Regexp(t, `^warning: the relay only polls.* did not arrive.* Set RELAY_LISTEN_DATABASE_URL`, said(t, p, "listen"))
-	p.ListenURL = direct.Database.URL
+	p.Listen.URL = direct.Database.URL
 	assert.Regexp(t, `^ok: a test notification arrived`, said(t, p, "listen"))
 }

@@ -12,7 +12,6 @@ import (
 	"github.com/outboxrelay/outbox-relay/internal/migrate"
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
-	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
 // InboxPatient is a consumer's database and, if they are set, its receiver's settings.
@@ -41,8 +40,8 @@ func HasOnlyInbox(ctx context.Context, database outboxdb.Address) bool {
 }
 
 // ExamineInbox is Examine for the consumer's side.
-func ExamineInbox(ctx context.Context, patient InboxPatient) []sinks.Finding {
-	e := &exam{Patient: Patient{Database: patient.Database}}
+func ExamineInbox(ctx context.Context, patient InboxPatient) []Finding {
+	e := newExam(Patient{Database: patient.Database})
 	if e.Database.URL != "" {
 		e.connect(ctx, func(ctx context.Context, pool *pgxpool.Pool) {
 			usable := e.inboxSchema(ctx, pool)

@@ -17,48 +17,56 @@ const maxRoutes, maxFailing = 100, 10
 // messages finds the routes for the broker's checks, and what the broker has
 // said of them: only a refused message shows a missing binding.
 func (e *exam) messages(ctx context.Context, x outboxdb.Exam) error {
-	samples, err := x.Routes(ctx, e.Destination)
-	more := false
+	samples, err := x.Routes(ctx, e.destination)
+	var routes []sinks.Route
 	for i, sample := range samples {
-		route := sinks.Route{Topic: sample.Topic, Exchange: sample.Exchange}
-		if known := slices.Contains(e.routes, route); !known && len(e.routes) < maxRoutes {
-			e.routes = append(e.routes, route)
-		} else if !known {
-			more = true
-		}
+		routes = append(routes, sinks.Route{Topic: sample.Topic, Exchange: sample.Exchange})
 		if i < maxFailing && (sample.Status == "dead" || sample.Status == "retrying") {
 			e.reportFailing(sample)
 		}
 	}
+	e.addRoutes(routes)
 	switch {
 	case err != nil:
 		return err
-	case more:
-		e.warn("Name any other topic that matters with --topic.", "the outbox has over %d routes, and only that many are checked", maxRoutes)
 	case len(samples) == 0:
-		e.fine("destination %q has no messages to learn topics from; name them with --topic", e.Destination)
+		e.fine("destination %q has no messages to learn topics from; name them with --topic", e.destination)
 	default:
-		e.fine("destination %q has none dead or retrying, and %s to check", e.Destination, term.Plural(len(e.routes), "route"))
+		e.fine("destination %q has none dead or retrying, and %s to check", e.destination, term.Plural(len(e.routes[e.destination]), "route"))
 	}
 	return nil
 }
 
-func (e *exam) reportFailing(s outboxdb.RouteSample) {
-	fix := "Mend that cause, and the relay sends them at their next attempt. `relay list --status retrying` shows them."
-	if s.Status == "dead" {
-		fix = "Mend that cause, then `relay retry` them, or `relay discard` them. `relay list --status dead` shows them."
+func (e *exam) addRoutes(routes []sinks.Route) {
+	for _, route := range routes {
+		if known := e.routes[e.destination]; slices.Contains(known, route) {
+			continue
+		} else if len(known) >= maxRoutes {
+			e.warn("Name any other topic that matters with --topic.", "the outbox has over %d routes, and only that many are checked", maxRoutes)
+			return
+		}
+		e.routes[e.destination] = append(e.routes[e.destination], route)
 	}
-	e.warn(fix, "topic %q has at least %s: %s", s.Topic, term.Plural(s.Count, s.Status+" message"), s.Error)
+}
+
+func (e *exam) reportFailing(s outboxdb.RouteSample) {
+	fix := "Mend that cause, and the relay sends them at their next attempt."
+	if s.Status == "dead" {
+		fix = "Mend that cause, then " + e.command("retry") + " them, or " + e.command("discard") + " them."
+	}
+	e.warn(fix+" "+e.command("list --status "+s.Status)+" shows them.",
+		"topic %q has at least %s: %s", s.Topic, term.Plural(s.Count, s.Status+" message"), s.Error)
 }
 
 func (e *exam) pause(ctx context.Context, x outboxdb.Exam) error {
-	since, err := x.PausedSince(ctx, e.Destination)
+	since, err := x.PausedSince(ctx, e.destination)
 	if errors.Is(err, pgx.ErrNoRows) {
-		e.fine("destination %q is not paused", e.Destination)
+		e.fine("destination %q is not paused", e.destination)
 		return nil
 	}
 	if err == nil {
-		e.fail("Run `relay resume`, unless whoever paused it still needs that.", "destination %q has been paused since %s", e.Destination, term.Time(since))
+		e.fail("Run "+e.command("resume")+", unless whoever paused it still needs that.",
+			"destination %q has been paused since %s", e.destination, term.Time(since))
 	}
 	return err
 }

@@ -27,7 +27,7 @@ func (r *routeRecorder) Inspect(_ context.Context, routes []sinks.Route) []sinks
 func TestRoutesAndFailuresComeFromTheRows(t *testing.T) {
 	p, admin := newPatient(t)
 	recorder := &routeRecorder{}
-	p.Sink, p.Topics = recorder, []string{"named"}
+	p.Destinations[0].Sink, p.Topics = recorder, []string{"named"}
 	assert.Regexp(t, `^ok: .* no messages`, said(t, p, "messages"))
 
 	exec(t, admin, `
@@ -57,7 +57,7 @@ func TestTheSampleReadsABoundedNumberOfRows(t *testing.T) {
 	pool, err := p.Database.DoctorPool()
 	require.NoError(t, err)
 	defer pool.Close()
-	e := &exam{Patient: p, db: outboxdb.New(pool, outboxdb.DefaultSchema)}
+	e := &exam{Patient: p, destination: "default", routes: map[string][]sinks.Route{}, db: outboxdb.New(pool, outboxdb.DefaultSchema)}
 	require.True(t, e.run(t.Context(), "messages", e.messages))
 	_, err = pool.Exec(t.Context(), `SELECT pg_stat_force_next_flush()`)
 	require.NoError(t, err)
@@ -69,7 +69,7 @@ func TestTheSampleReadsABoundedNumberOfRows(t *testing.T) {
 
 func TestASinkWithoutChecksIsAskedWhetherItIsReady(t *testing.T) {
 	sink := stdout.New(io.Discard)
-	assert.Regexp(t, `^ok: `, said(t, Patient{Sink: sink}, "login"))
+	assert.Regexp(t, `^ok: `, said(t, Patient{Destinations: []Destination{{Sink: sink}}}, "login"))
 	require.NoError(t, sink.Close())
-	assert.Regexp(t, `^failure: `, said(t, Patient{Sink: sink}, "login"))
+	assert.Regexp(t, `^failure: `, said(t, Patient{Destinations: []Destination{{Sink: sink}}}, "login"))
 }

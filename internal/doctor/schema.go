@@ -41,7 +41,7 @@ func (e *exam) schema(ctx context.Context, x outboxdb.Exam) error {
 		return err
 	}
 	for _, trigger := range schema.DisabledTriggers {
-		e.warn("ALTER TABLE outbox.messages ENABLE ALWAYS TRIGGER "+trigger+";", "the trigger %s is disabled, so %s", trigger, map[string]string{
+		e.warn("ALTER TABLE "+e.table()+" ENABLE ALWAYS TRIGGER "+trigger+";", "the trigger %s is disabled, so %s", trigger, map[string]string{
 			"admit":    "rows are not checked and deliver_at is ignored",
 			`"~admit"`: "writers' inserts fail",
 			"derive":   "a row whose key is changed stays in the wrong lane",

@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,6 +9,7 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
+	"github.com/outboxrelay/outbox-relay/internal/outboxes"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -32,7 +32,7 @@ func (e *exam) durability(ctx context.Context, x outboxdb.Exam) error {
 		e.warn("If it writes to the outbox: ALTER "+owner+" SET synchronous_commit = on;", "synchronous_commit is off for %s, so a crash %s", owner, undone)
 	}
 	if d.Unlogged {
-		e.warn("ALTER TABLE outbox.messages SET LOGGED;", "outbox.messages is unlogged, so a crash empties it")
+		e.warn("ALTER TABLE "+e.table()+" SET LOGGED;", "%s is unlogged, so a crash empties it", e.table())
 	}
 	if d.AsynchronousStandby {
 		e.warn("If you fail over to it, name it in synchronous_standby_names, with synchronous_commit = on.",
@@ -73,36 +73,42 @@ func (e *exam) bloat(ctx context.Context, x outboxdb.Exam) error {
 			"autovacuum is off, so the outbox grows without end")
 	}
 	if !b.TableVacuums {
-		e.warn("ALTER TABLE outbox.messages RESET (autovacuum_enabled);", "autovacuum is off for outbox.messages, so it grows without end")
+		e.warn("ALTER TABLE "+e.table()+" RESET (autovacuum_enabled);", "autovacuum is off for %s, so it grows without end", e.table())
 	}
 	size := humanize.IBytes(uint64(b.Bytes))
 	// Large values are stored apart, so a page has room for about four rows at least.
 	const page = 8192
 	switch {
 	case b.Dead > e.limits.deadRows && b.Dead > b.Live/5:
-		e.warn("End any long transaction, then run: VACUUM outbox.messages;",
+		e.warn("End any long transaction, then run: VACUUM "+e.table()+";",
 			"vacuum is behind: about %s, beside %s", term.Plural(b.Dead, "old row version"), term.Plural(b.Live, "row"))
 	case b.Bytes > e.limits.tableBytes && b.Bytes > (b.Live+b.Dead)*page:
-		e.warn("New rows reuse the space. To get it back, use pg_repack, or VACUUM FULL outbox.messages, which stops writers while it runs.",
+		e.warn("New rows reuse the space. To get it back, use pg_repack, or VACUUM FULL "+e.table()+", which stops writers while it runs.",
 			"the table is mostly empty: %s for about %s", size, term.Plural(b.Live, "row"))
 	}
 	e.fine("%s for about %s and %s", size, term.Plural(b.Live, "row"), term.Plural(b.Dead, "old row version"))
 	return nil
 }
 
-func connectFix(err error) string {
+func (e *exam) connectFix(err error) string {
+	address := "RELAY_DATABASE_URL"
+	if e.place.Shard != "" {
+		address = "the shard " + term.Word(e.place.Shard) + " of RELAY_SHARDS_FILE"
+	}
 	const noSuchDatabase, tooManyConnections, loginClass = "3D000", "53300", "28"
 	switch state := outboxdb.SQLState(err); {
 	case strings.HasPrefix(state, loginClass):
-		return "Correct the user and password in RELAY_DATABASE_URL, or admit them in pg_hba.conf."
+		return "Correct the user and password in " + address + ", or admit them in pg_hba.conf."
+	case errors.Is(err, outboxes.ErrNoDatabase), state == noSuchDatabase && e.elsewhere && e.place.Shard == "":
+		return "Create the database, or correct RELAY_DATABASES."
 	case state == noSuchDatabase:
-		return "Correct the database's name in RELAY_DATABASE_URL."
+		return "Correct the database's name in " + address + "."
 	case state == tooManyConnections:
 		return "Close idle connections, or raise max_connections or the role's CONNECTION LIMIT."
 	case strings.Contains(err.Error(), "read only connection"):
-		return "Point RELAY_DATABASE_URL at the primary, with default_transaction_read_only off: the relay must mark what it sends."
+		return "Point " + address + " at the primary, with default_transaction_read_only off: the relay must mark what it sends."
 	default:
-		return "Start the database, or correct the host, port and sslmode of RELAY_DATABASE_URL."
+		return "Start the database, or correct the host, port and sslmode of " + address + "."
 	}
 }
 
@@ -139,12 +145,18 @@ func (e *exam) listen(ctx context.Context) {
 	const slower = "the relay only polls, so a message can wait for RELAY_POLL_INTERVAL: %s"
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
-	switch listener, err := e.db.Listen(ctx, outboxdb.Address{URL: cmp.Or(e.ListenURL, e.Database.URL)}, checkTimeout); {
+	address := e.Listen
+	if address.URL == "" {
+		address = e.Database
+	}
+	switch listener, err := e.db.Listen(ctx, address, checkTimeout); {
 	case err == nil:
 		listener.Close()
 		e.fine("a test notification arrived")
 	case errors.Is(err, outboxdb.ErrCannotListen) && strings.Contains(err.Error(), "max_prepared_transactions"):
 		e.warn("Set max_prepared_transactions = 0 if nothing uses two-phase commit, or accept polling with RELAY_NOTIFY=false.", slower, err)
+	case e.place.Shard != "":
+		e.warn("Give the shard a direct address in RELAY_SHARDS_FILE, or accept polling with RELAY_NOTIFY=false.", slower, oneLine(err))
 	default:
 		e.warn("Set RELAY_LISTEN_DATABASE_URL to a direct address of the same database, or accept polling with RELAY_NOTIFY=false.", slower, oneLine(err))
 	}

@@ -10,6 +10,7 @@ import (
 
 // BlockedKey is a key that has held messages.
 type BlockedKey struct {
+	Outbox      string    `json:"outbox,omitempty"` // in a list across several
 	Destination string    `json:"destination"`
 	Key         string    `json:"key"`
 	Held        Count     `json:"held"`
@@ -25,7 +26,7 @@ const heldCap = 1000
 // the longest blocked first, and whether there are more. It chooses among 1,000
 // keys of each destination. An empty name means all destinations.
 func (s Store) BlockedKeys(ctx context.Context, destination string, limit int) (keys []BlockedKey, more bool, err error) {
-	if limit, err = pageSize(limit); err != nil {
+	if limit, err = PageSize(limit); err != nil {
 		return nil, false, err
 	}
 	destinations, err := s.destinationsOf(ctx, destination)

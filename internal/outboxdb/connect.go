@@ -107,6 +107,15 @@ func (a Address) beforeConnect(ctx context.Context, conn *pgx.ConnConfig) error 
 	return a.BeforeConnect(ctx, conn)
 }
 
+// Database returns the name of the one that the address leads to.
+func (a Address) Database() (string, error) {
+	config, err := a.parse(connectTimeout)
+	if err != nil {
+		return "", err
+	}
+	return cmp.Or(config.ConnConfig.Database, config.ConnConfig.User), nil
+}
+
 // Validate checks the address without connecting.
 func (a Address) Validate() error {
 	_, err := a.parse(connectTimeout)

@@ -73,6 +73,11 @@ func (x Exam) Schema(ctx context.Context) (Schema, error) {
 		FROM pg_sequence WHERE seqrelid = 'outbox.messages_seq_seq'::regclass`, version), pgx.RowToStructByPos[Schema])
 }
 
+// Namespace is DB.Namespace.
+func (x Exam) Namespace(ctx context.Context) (string, error) {
+	return migrate.Namespace(ctx, x.tx.conn, x.tx.db.schema)
+}
+
 // Durability is what decides whether a commit survives a crash or a failover.
 type Durability struct {
 	Fsync, FullPageWrites, AsynchronousCommit, Unlogged, AsynchronousStandby bool

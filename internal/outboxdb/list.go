@@ -93,7 +93,7 @@ func (s Store) List(ctx context.Context, f Filter, after string, limit int) (*Pa
 	if err != nil {
 		return nil, err
 	}
-	if limit, err = pageSize(limit); err != nil {
+	if limit, err = PageSize(limit); err != nil {
 		return nil, err
 	}
 	if len(f.IDs) > 0 {
@@ -106,7 +106,8 @@ func (s Store) List(ctx context.Context, f Filter, after string, limit int) (*Pa
 	return s.page(ctx, f, destinations, from, limit)
 }
 
-func pageSize(limit int) (int, error) {
+// PageSize checks a limit, and turns 0 into the usual one.
+func PageSize(limit int) (int, error) {
 	if limit < 0 || limit > maxPage {
 		return 0, Invalid("a page of %d is not possible: expected 1 to %d", limit, maxPage)
 	}

@@ -25,6 +25,7 @@ const (
 
 // Message is a row without its headers and body.
 type Message struct {
+	Outbox      string  `json:"outbox,omitempty"` // in a list across several
 	ID          string  `json:"id"`
 	Destination string  `json:"destination"`
 	Seq         int64   `json:"seq"`

@@ -73,6 +73,12 @@ func Advise(err error) error {
 	return err
 }
 
+// IsConnectError reports whether no session came about.
+func IsConnectError(err error) bool {
+	_, is := errors.AsType[*pgconn.ConnectError](err)
+	return is
+}
+
 // Now reads the database's clock.
 func (s Store) Now(ctx context.Context) (now time.Time, err error) {
 	err = s.read(ctx, func(b *pgx.Batch) { oneRow(b.Queue(`SELECT now()`), instant{&now}) })

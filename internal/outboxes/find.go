@@ -2,20 +2,22 @@ package outboxes
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/outboxrelay/outbox-relay/internal/migrate"
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
-	"github.com/outboxrelay/outbox-relay/internal/pgpool"
 )
 
 // ErrAbsent is the trouble of a schema that was named in full and holds no outbox.
 var ErrAbsent = fmt.Errorf("%w: the schema has no outbox; run `relay migrate`", migrate.ErrOutdated)
+
+// ErrNoDatabase is the trouble of a database that was named in full.
+var ErrNoDatabase = errors.New("does not exist")
 
 // Outbox is one that was found, or a place where one should be.
 type Outbox struct {
@@ -103,7 +105,7 @@ func (s Selection) DatabasesIn(server Server, survey outboxdb.Survey) (picked []
 		}
 	}
 	for _, name := range full {
-		missing = append(missing, s.Unread(server, name, fmt.Errorf("the database %q does not exist", name))...)
+		missing = append(missing, s.Unread(server, name, fmt.Errorf("the database %q %w", name, ErrNoDatabase))...)
 	}
 	return picked, missing
 }
@@ -139,32 +141,21 @@ const findTimeout = 15 * time.Second // for each server or database
 // Find looks once, for a command of this name, and returns the outboxes in the order of their names.
 // It goes on past what it cannot reach, and fails only on a mistake in the settings.
 func (s Selection) Find(ctx context.Context, command string, connections int) ([]Outbox, error) {
-	pools := map[string]*pgpool.Pool{}
-	servers, err := s.Servers(outboxdb.Use{Command: command, Pool: func(host string) *pgpool.Pool {
-		if pools[host] == nil {
-			pools[host] = pgpool.New(connections)
-		}
-		return pools[host]
-	}})
-	if err != nil {
-		return nil, err
-	}
-	all := slices.Concat(Map(servers, len(servers), func(server Server) []Outbox { return s.findOn(ctx, server, connections) })...)
-	slices.SortFunc(all, func(a, b Outbox) int { return strings.Compare(a.Name(), b.Name()) })
-	return all, nil
+	all, _, err := s.Open(ctx, Search{Command: command, Connections: connections, Patience: findTimeout})
+	return all, err
 }
 
-func (s Selection) findOn(ctx context.Context, server Server, connections int) []Outbox {
+func (s Selection) findOn(ctx context.Context, server Server, search Search) []Outbox {
 	own := server.Database(server.Own)
-	surveying, cancel := context.WithTimeout(ctx, findTimeout)
+	surveying, cancel := context.WithTimeout(ctx, search.Patience)
 	defer cancel()
 	survey, err := own.Survey(surveying, len(s.Databases) > 0)
 	if err != nil {
 		return s.Unreachable(server, err)
 	}
 	picked, missing := s.DatabasesIn(server, survey)
-	return append(missing, slices.Concat(Map(picked, connections, func(state outboxdb.DatabaseState) []Outbox {
-		ctx, cancel := context.WithTimeout(ctx, findTimeout)
+	return append(missing, slices.Concat(Map(picked, search.Connections, func(state outboxdb.DatabaseState) []Outbox {
+		ctx, cancel := context.WithTimeout(ctx, search.Patience)
 		defer cancel()
 		database := own
 		if state.Name != own.Name {

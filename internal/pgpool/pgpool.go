@@ -47,6 +47,16 @@ func New(most int) *Pool {
 	return p
 }
 
+// CloseIdle returns once the connections that are not in use are closed.
+func (p *Pool) CloseIdle() {
+	var idle []*connection
+	p.change(func() { idle, p.idle = p.idle, nil })
+	for _, c := range idle {
+		c.close()
+		p.free()
+	}
+}
+
 // Database is one database's use of a pool.
 type Database struct {
 	pool *Pool
