@@ -53,7 +53,7 @@ func (m Many) Handler() http.Handler {
 }
 
 func (m Many) answer(w http.ResponseWriter, request http.Header) error {
-	format := expfmt.Negotiate(request)
+	format := expfmt.NegotiateAccept(request, expfmt.DefaultAcceptedFormats()...)
 	w.Header().Set("Content-Type", string(format))
 	if !strings.Contains(request.Get("Accept-Encoding"), "gzip") {
 		return m.write(w, format)
