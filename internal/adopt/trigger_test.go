@@ -12,6 +12,7 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
+	"github.com/outboxrelay/outbox-relay/internal/testenv/schematest"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
@@ -79,6 +80,18 @@ func usual(table string) Request { return Request{Router: DefaultRouter(), Table
 
 func event(key string) string {
 	return "INSERT INTO outboxevent VALUES (gen_random_uuid(), 'Order', '" + key + "', 'Created', '{}');"
+}
+
+func TestATableCanFeedOutboxesInTwoSchemas(t *testing.T) {
+	db := newDatabase(t, "CREATE TABLE outboxevent "+usualColumns)
+	url := schematest.Add(t, db.conn.Config().ConnString(), schematest.Odd)
+	pool, err := outboxdb.Address{URL: url}.CommandPool("test")
+	require.NoError(t, err)
+	defer pool.Close()
+	other := database{t, db.conn, outboxdb.New(pool, schematest.Odd)}
+	db.exec(db.script(usual("outboxevent")) + other.script(usual("outboxevent")) + event("k"))
+	assert.Equal(t, []string{"k", "k"},
+		db.values("SELECT key FROM outbox.messages UNION ALL SELECT key FROM "+pgx.Identifier{schematest.Odd, "messages"}.Sanitize()))
 }
 
 func TestCommittedInsertsAreCopiedAsInserted(t *testing.T) {
