@@ -14,8 +14,8 @@ import (
 	"github.com/outboxrelay/outbox-relay/internal/testenv"
 )
 
+// fsync is on by default. Naming it here would keep a fleet from being built without.
 var postgresSettings = []string{
-	"fsync=on",
 	"synchronous_commit=on",
 	"wal_level=logical", // Debezium needs it, and all contenders share the server
 	"shared_buffers=512MB",
@@ -38,6 +38,7 @@ type bench struct {
 	connectors map[string]*debezium // by contender
 	counted    *testenv.Postgres    // under valgrind
 	retained   *database
+	fleets     map[layout]*fleet
 }
 
 // cleanups runs what was put off, the latest first.
@@ -53,7 +54,7 @@ func (c *cleanups) close() {
 }
 
 func (b *bench) start(ctx context.Context) (err error) {
-	b.brokers, b.connectors = map[brokerKind]broker{}, map[string]*debezium{}
+	b.brokers, b.connectors, b.fleets = map[brokerKind]broker{}, map[string]*debezium{}, map[layout]*fleet{}
 	if b.relay == "" {
 		if b.relay, err = b.compileCheckout(ctx); err != nil {
 			return err

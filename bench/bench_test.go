@@ -72,8 +72,8 @@ func TestVerdicts(t *testing.T) {
 	require.Equal(t, "7 (4.50–15)|**failed**", judge(2, "", "slow"))
 }
 
-func TestQuickAndMainRunsCoverTheirTargets(t *testing.T) {
-	for _, flag := range []string{"-quick", "-main"} {
+func TestRunsCoverTheirTargets(t *testing.T) {
+	for _, flag := range []string{"-quick", "-main", "-tenants"} {
 		o, err := parseOptions([]string{flag})
 		require.NoError(t, err)
 		var names []string
@@ -82,7 +82,8 @@ func TestQuickAndMainRunsCoverTheirTargets(t *testing.T) {
 				names = append(names, s.name+"/"+c.name)
 			}
 		}
-		require.Contains(t, names, "kafka-postgres-cpu/"+nameNoOutbox)
+		require.Equal(t, !o.tenants.run, slices.Contains(names, "kafka-postgres-cpu/"+nameNoOutbox))
+		require.Equal(t, o.tenants.run, slices.Contains(names, "kafka-tenants-drain/"+nameSchemas))
 		for _, target := range o.targets() {
 			for _, name := range append(slices.Clone(target.references), target.contender) {
 				require.Contains(t, names, target.scenario+"/"+name, flag)

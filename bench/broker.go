@@ -11,6 +11,9 @@ const (
 	noBroker   brokerKind = ""
 )
 
+// asideTopic takes messages that must not wait in line behind a backlog.
+const asideTopic = "bench-aside"
+
 // backlog is the base case's number of messages: a drain of a second or two.
 func (k brokerKind) backlog() int {
 	if k == onKafka {
@@ -32,6 +35,8 @@ type broker interface {
 	// consume passes messages to the ledger until the context ends.
 	consume(ctx context.Context, far bool, l *ledger) error
 	dial(ctx context.Context, far bool) (publisher, error)
+	// aside returns the same broker with the queue or topic asideTopic, empty.
+	aside(context.Context) (broker, error)
 }
 
 // publisher is the broker's usual Go client, with the relay's safety and headers.

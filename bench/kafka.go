@@ -20,6 +20,7 @@ const partitions = 8
 type kafka struct {
 	server  *testenv.Kafka
 	farAddr string
+	topic   string
 	admin   *kadm.Client
 	start   kadm.ListedOffsets // where the trial's messages begin
 }
@@ -30,7 +31,7 @@ func (b *bench) startKafka(ctx context.Context) (broker, error) {
 	if err != nil {
 		return nil, err
 	}
-	k, behindDelay := &kafka{}, fmt.Sprint("127.0.0.1:", port)
+	k, behindDelay := &kafka{topic: topic}, fmt.Sprint("127.0.0.1:", port)
 	if k.farAddr, err = b.delay(behindDelay); err != nil {
 		return nil, err
 	}
@@ -47,7 +48,13 @@ func (b *bench) startKafka(ctx context.Context) (broker, error) {
 		return nil, err
 	}
 	b.onClose(k.admin.Close)
-	return k, k.server.AddTopic(ctx, topic, partitions, nil)
+	return k, errors.Join(k.server.AddTopic(ctx, topic, partitions, nil), k.server.AddTopic(ctx, asideTopic, partitions, nil))
+}
+
+func (k *kafka) aside(ctx context.Context) (broker, error) {
+	other := *k
+	other.topic = asideTopic
+	return &other, other.empty(ctx)
 }
 
 func (k *kafka) addr(far bool) string {
@@ -66,7 +73,7 @@ func (k *kafka) relaySettings(far bool) []string {
 }
 
 func (k *kafka) ends(ctx context.Context) (kadm.ListedOffsets, error) {
-	ends, err := k.admin.ListEndOffsets(ctx, topic)
+	ends, err := k.admin.ListEndOffsets(ctx, k.topic)
 	return ends, errors.Join(err, ends.Error())
 }
 
@@ -78,8 +85,8 @@ func (k *kafka) empty(ctx context.Context) (err error) {
 
 func (k *kafka) count(ctx context.Context) (count int, err error) {
 	ends, err := k.ends(ctx)
-	for partition, end := range ends[topic] {
-		count += int(end.Offset - k.start[topic][partition].Offset)
+	for partition, end := range ends[k.topic] {
+		count += int(end.Offset - k.start[k.topic][partition].Offset)
 	}
 	return count, err
 }

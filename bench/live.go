@@ -26,7 +26,11 @@ const (
 type writer func(ctx context.Context, w workload, n int) (time.Time, error)
 
 func (t *trial) connect(ctx context.Context) (*pgx.Conn, error) {
-	conn, err := pgx.Connect(ctx, t.databaseURL())
+	return t.connectTo(ctx, t.databaseURL())
+}
+
+func (t *trial) connectTo(ctx context.Context, url string) (*pgx.Conn, error) {
+	conn, err := pgx.Connect(ctx, url)
 	if err == nil {
 		t.onClose(func() { _ = conn.Close(ctx) })
 	}
@@ -81,16 +85,21 @@ func (t *trial) latencies(ctx context.Context, writers []writer, w workload, per
 	if err != nil {
 		return nil, err
 	}
-	if err := t.ledger.await(ctx, a); err != nil {
-		return nil, err
-	}
-	milliseconds := make([]float64, w.count)
-	for i, commit := range commits {
-		milliseconds[i] = max(0, a.arrivals[i].Sub(commit).Seconds()*1000)
-	}
 	if perSecond > 1 && w.count > 1 {
 		took := slices.MaxFunc(commits, time.Time.Compare).Sub(slices.MinFunc(commits, time.Time.Compare))
 		t.sample[commitRate] = float64(w.count-1) / took.Seconds()
+	}
+	return t.awaitLatencies(ctx, a, commits)
+}
+
+// awaitLatencies expects only as many of the account's messages as were committed.
+func (t *trial) awaitLatencies(ctx context.Context, a *account, commits []time.Time) (milliseconds []float64, err error) {
+	t.ledger.resize(a, len(commits))
+	if err := t.ledger.await(ctx, a); err != nil {
+		return nil, err
+	}
+	for i, commit := range commits {
+		milliseconds = append(milliseconds, max(0, a.arrivals[i].Sub(commit).Seconds()*1000))
 	}
 	return milliseconds, nil
 }

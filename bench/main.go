@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -99,6 +100,9 @@ func (b *bench) runScenario(ctx context.Context, s scenario) (result, error) {
 		samples := map[string]sample{}
 		for turn := range s.contenders {
 			c := s.contenders[(round+turn)%len(s.contenders)]
+			if round > 0 && slices.Contains(s.once, c.name) {
+				continue
+			}
 			label, start := fmt.Sprintf("%s/%s, round %d", s.name, c.name, round+1), time.Now()
 			measured, err := b.try(ctx, s, c)
 			if ctx.Err() != nil {

@@ -22,6 +22,7 @@ type options struct {
 	snapshotRows        int
 	snapshotAge         time.Duration
 	timeout             time.Duration
+	tenants             tenantOptions
 }
 
 func parseOptions(args []string) (o options, err error) {
@@ -55,6 +56,7 @@ func parseOptions(args []string) (o options, err error) {
 	flags.IntVar(&o.snapshotRows, "snapshot-rows", 0, "rows that pass an open transaction before measuring (default 200000, or 100000 with -quick)")
 	flags.DurationVar(&o.snapshotAge, "snapshot-age", 0, "spread those rows over this long (default: as fast as they go)")
 	flags.DurationVar(&o.timeout, "timeout", 5*time.Minute, "fail a trial that takes this much longer than -snapshot-age")
+	o.tenants.declare(flags)
 	_ = flags.Parse(args) // exits on an error
 
 	if o.quick {
@@ -66,10 +68,12 @@ func parseOptions(args []string) (o options, err error) {
 		return o, fmt.Errorf("unexpected argument %q: choose scenarios with -only", flags.Arg(0))
 	case o.rounds < 0 || o.snapshotRows < 0 || o.snapshotAge < 0 || o.scale <= 0 || o.timeout <= 0:
 		return o, errors.New("-rounds, -scale, -timeout, -snapshot-rows and -snapshot-age must be positive")
+	case o.tenants.run && (o.quick || o.main || o.scale != 1):
+		return o, errors.New("-tenants does not go with -quick, -main or -scale: make it smaller with the -tenant flags")
 	case o.relay != "":
 		o.relay, err = filepath.Abs(o.relay)
 	}
-	return o, err
+	return o, errors.Join(err, o.tenants.check())
 }
 
 func (o options) selected() (chosen []scenario) {

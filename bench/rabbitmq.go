@@ -20,12 +20,13 @@ const (
 type rabbitMQ struct {
 	server  *testenv.RabbitMQ
 	farAddr string
+	topic   string
 	conn    *amqp.Connection
 	admin   *amqp.Channel
 }
 
 func (b *bench) startRabbitMQ(ctx context.Context) (_ broker, err error) {
-	r := &rabbitMQ{}
+	r := &rabbitMQ{topic: topic}
 	if r.server, err = testenv.StartRabbitMQ(ctx); err != nil {
 		return nil, err
 	}
@@ -67,20 +68,26 @@ func (r *rabbitMQ) relaySettings(far bool) []string {
 }
 
 func (r *rabbitMQ) empty(context.Context) error {
-	if _, err := r.admin.QueueDelete(topic, false, false, false); err != nil {
+	if _, err := r.admin.QueueDelete(r.topic, false, false, false); err != nil {
 		return err
 	}
-	if _, err := r.admin.QueueDeclare(topic, true, false, false, false, amqp.Table{amqp.QueueTypeArg: amqp.QueueTypeQuorum}); err != nil {
+	if _, err := r.admin.QueueDeclare(r.topic, true, false, false, false, amqp.Table{amqp.QueueTypeArg: amqp.QueueTypeQuorum}); err != nil {
 		return err
 	}
 	return r.bind()
 }
 
-func (r *rabbitMQ) bind() error   { return r.admin.QueueBind(topic, topic, exchange, false, nil) }
-func (r *rabbitMQ) unbind() error { return r.admin.QueueUnbind(topic, topic, exchange, nil) }
+func (r *rabbitMQ) aside(ctx context.Context) (broker, error) {
+	other := *r
+	other.topic = asideTopic
+	return &other, other.empty(ctx)
+}
+
+func (r *rabbitMQ) bind() error   { return r.admin.QueueBind(r.topic, r.topic, exchange, false, nil) }
+func (r *rabbitMQ) unbind() error { return r.admin.QueueUnbind(r.topic, r.topic, exchange, nil) }
 
 func (r *rabbitMQ) count(context.Context) (int, error) {
-	queue, err := r.admin.QueueDeclarePassive(topic, true, false, false, false, nil)
+	queue, err := r.admin.QueueDeclarePassive(r.topic, true, false, false, false, nil)
 	return queue.Messages, err
 }
 
@@ -93,7 +100,7 @@ func (r *rabbitMQ) consume(ctx context.Context, far bool, l *ledger) error {
 	if err := channel.Qos(prefetch, 0, false); err != nil {
 		return err
 	}
-	deliveries, err := channel.ConsumeWithContext(ctx, topic, "", false, false, false, false, nil)
+	deliveries, err := channel.ConsumeWithContext(ctx, r.topic, "", false, false, false, false, nil)
 	if err != nil {
 		return err
 	}

@@ -40,12 +40,24 @@ const (
 	walGrowth       metric = "WAL ÷ the insert's"
 	tableGrowth     metric = "Table ÷ its size before"
 	recoverySeconds metric = "Recovery, s"
+	wholeRate       metric = "Messages/s, with start-up"
+	mostConnections metric = "Most connections"
+	servedSeconds   metric = "All served, s"
+	silentCPU       metric = "Both, % of a core"
+	busyCPU         metric = "Both, beside commits"
+	aloneCPU        metric = "Postgres with no relay, %"
+	relayPSS        metric = "Relay PSS, MB"
+	postgresPSS     metric = "Postgres PSS, MB"
+	alonePSS        metric = "The same with no relay"
+	slowest         metric = "Slowest ms"
+	sampleCount     metric = "Samples"
 )
 
 var columnOrder = []metric{
 	unpreparedCount, preparedCPU, unpreparedCPU, addedPoints, walGrowth, tableGrowth,
 	rate, liveRate, commitRate, p50, p99, usualP99, keySlowdown, cpu, memory, postgresCPU, wholeCPU, wal,
-	purged, openSeconds, idlePostgresCPU, transactionIDs, walRecords,
+	purged, openSeconds, busyCPU, idleCPU, idlePostgresCPU, aloneCPU, transactionIDs, walRecords,
+	slowest, sampleCount, mostConnections, servedSeconds, relayPSS, postgresPSS, alonePSS,
 }
 
 // sample is what one trial measured.

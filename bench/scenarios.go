@@ -36,6 +36,7 @@ type scenario struct {
 	far         bool // with the added delay
 	headline    metric
 	contenders  []contender
+	once        []string // contenders that take part in the first round only
 }
 
 func (o options) scaled(n int) int { return max(2, int(float64(n)*o.scale)) }
@@ -58,6 +59,9 @@ func (o options) retainedCount() int {
 
 // scenarios lists first those that the targets need, which are all that -quick runs.
 func (o options) scenarios() []scenario {
+	if o.tenants.run {
+		return o.tenants.scenarios()
+	}
 	rabbit, kafka := messages(o.scaled(onRabbitMQ.backlog())), messages(o.scaled(onKafka.backlog()))
 	watermill := messages(o.scaled(1500))
 	live, writes := o.scaled(3000), o.scaled(20_000)

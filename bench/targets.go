@@ -75,6 +75,9 @@ func (o options) targets() []target {
 	if o.main {
 		return mainTargets()
 	}
+	if o.tenants.run {
+		return o.tenants.targets()
+	}
 	var young, few, fewUnrouted string
 	if o.snapshotAge < 10*time.Minute {
 		young = fmt.Sprintf("%s rows passed, but not 10 minutes", comma(o.passingRows()))

@@ -32,6 +32,7 @@ type trial struct {
 	build     *build
 	debezium  *debezium
 	broker    broker
+	postgres  *testenv.Postgres // the run's, or a fleet's
 	db        *database
 	ledger    ledger
 	sample    sample
@@ -47,7 +48,7 @@ type trial struct {
 
 // try returns a sample only if every message arrived once, unchanged and in its key's order.
 func (b *bench) try(ctx context.Context, s scenario, c contender) (_ sample, err error) {
-	t := &trial{bench: b, scenario: s, contender: c.name, build: b.checkout, sample: sample{}}
+	t := &trial{bench: b, scenario: s, contender: c.name, build: b.checkout, postgres: b.postgres, sample: sample{}}
 	defer t.close()
 	if t.workspace, err = testenv.NewWorkspace("trial"); err != nil {
 		return nil, err

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"strconv"
@@ -61,6 +62,22 @@ func peakMegabytes(pids []int) (peak float64, err error) {
 		peak = max(peak, float64(status.VmHWM)/1e6)
 	}
 	return peak, nil
+}
+
+// proportionalMegabytes adds up the processes' memory, with a shared page divided among those that share it.
+func proportionalMegabytes(pids []int) (sum float64, err error) {
+	for _, pid := range pids {
+		proc, err := procfs.NewProc(pid)
+		var rollup procfs.ProcSMapsRollup
+		if err == nil {
+			rollup, err = proc.ProcSMapsRollup()
+		}
+		if errors.Is(err, os.ErrPermission) { // any other error is that of a backend that has just gone
+			return 0, err
+		}
+		sum += float64(rollup.Pss) / 1e6
+	}
+	return sum, nil
 }
 
 // usage is CPU time so far, in seconds.
