@@ -53,7 +53,7 @@ func TestOptions(t *testing.T) {
 
 	for arg, want := range map[string]string{
 		"-seed=x": "whole number", "-sink=sqs": "rabbitmq or kafka", "-duration=1s": "from 10s", "-duration=5h": "from 10s",
-		"-rate=0": "at least 1", "-rate=1000000": "at most", "kafka": "unexpected argument",
+		"-tenants=1": "from 2 to", "-rate=0": "at least 1", "-rate=1000000": "at most", "kafka": "unexpected argument",
 	} {
 		_, err := parse([]string{arg})
 		assert.ErrorContains(t, err, want, arg)

@@ -21,6 +21,7 @@ import (
 type result struct {
 	audit.RunVerdict
 	faults, workersEffects int
+	tenants                string // their counts, if there were any
 	// failure is what the checker cannot see: a stall, a crash, a relay that is not ready.
 	failure error
 }
@@ -38,6 +39,7 @@ func (r *result) kinds() map[audit.Kind]int {
 func (r *result) String() string {
 	line := fmt.Sprintf("%d committed, %d effects, %d behind receivers, %d discarded, %d replayed, %d written in pauses, %d faults, %d duplicates, %d violations",
 		r.Committed, r.Effects, r.workersEffects, r.Parked, r.Replayed, r.Withheld, r.faults, r.Duplicates, len(r.Violations))
+	line += r.tenants
 	if r.failure != nil {
 		first, _, _ := strings.Cut(r.failure.Error(), "\n")
 		line += ", " + first
@@ -49,7 +51,7 @@ func (r *run) judge(ctx context.Context, failure error) (*result, error) {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	evidence := audit.Run{
-		Log: &r.writers.log, Unsendable: r.writers.unsendable, Discards: r.operator.discards,
+		Log: r.writers.log, Unsendable: r.writers.unsendable, Discards: r.operator.discards,
 		Replays: r.operator.replays, Pauses: r.operator.pauses,
 		Faults: r.history.starts, DuplicatesPerFault: duplicatesPerFault,
 	}
@@ -76,8 +78,13 @@ func (r *run) judge(ctx context.Context, failure error) (*result, error) {
 	}
 	// A retry clears the count.
 	evidence.Attempted = slices.AppendSeq(evidence.Attempted, maps.Keys(r.operator.retried))
-	v := &result{RunVerdict: audit.JudgeRun(evidence), faults: len(r.history.lines), workersEffects: len(workersEffects), failure: failure}
-	v.Violations = append(v.Violations, audit.JudgeEffects(evidence, workersEffects)...)
+	v := &result{faults: len(r.history.lines), failure: failure}
+	if err := r.judgeTenants(ctx, v, &evidence, &workersEffects); err != nil {
+		return nil, err
+	}
+	ofTenants := v.Violations
+	v.RunVerdict, v.workersEffects = audit.JudgeRun(evidence), len(workersEffects)
+	v.Violations = slices.Concat(v.Violations, audit.JudgeEffects(evidence, workersEffects), ofTenants)
 	if v.Effects == 0 {
 		v.failure = errors.Join(v.failure, errors.New("no message had an effect, so the run shows nothing"))
 	}
@@ -155,6 +162,7 @@ func (r *run) keepEvidence(ctx context.Context) {
 		"faults.txt":   text(strings.Join(r.history.lines, "\n") + "\n"),
 		"postgres.log": text(r.postgres.Log()),
 		"writers.txt":  r.writers.log.Dump,
+		"tenants.txt":  r.tenants.log.Dump,
 		"outbox.txt":   table(`SELECT seq, id, key, lane, status, created_at, sent_at, attempts, pushbacks, failures FROM outbox.messages ORDER BY seq`),
 		"effects.txt":  table(`SELECT turn, id, claimed_at FROM effects LEFT JOIN inbox.claims ON message_id = id ORDER BY turn`),
 		"workers.txt":  table(`SELECT turn, id FROM workers_effects ORDER BY turn`),

@@ -8,6 +8,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -23,6 +24,8 @@ type history struct {
 	kinds     []kind
 	lines     []string
 	elections int // killed leaders that were seen replaced while they were down
+	// These count the faults that can keep a relay from hanging up: those that are over, and those that are not.
+	hindrances, hindering atomic.Int64
 }
 
 // aim is a fault's target, resolved.
@@ -55,13 +58,17 @@ func (r *run) carryOut(ctx context.Context, f fault) error {
 	case replay:
 		return r.operator.replay(ctx)
 	case pauseAndResume:
-		return r.operator.pause(ctx, &r.writers.log, f.length)
+		return r.operator.pause(ctx, r.writers.log, f.length)
 	}
 	a, err := r.resolve(ctx, f)
 	if err != nil {
 		return err
 	}
 	r.history.note(f.kind, fmt.Sprintf("%s %s for %s", f.harm, a.name, f.length))
+	if f.target == database || (f.target == aRelay && f.harm != kill && f.harm != restart) {
+		r.history.hindering.Add(1)
+		defer func() { r.history.hindrances.Add(1); r.history.hindering.Add(-1) }()
+	}
 	return r.inflict(ctx, f, a)
 }
 

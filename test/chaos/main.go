@@ -29,6 +29,7 @@ type options struct {
 	duration time.Duration
 	seed     uint64
 	rate     int
+	tenants  int
 	sinks    []string
 	planted  bool
 }
@@ -68,6 +69,7 @@ func parse(args []string) (o options, err error) {
 	flags := flag.NewFlagSet("chaos", flag.ExitOnError)
 	flags.DurationVar(&o.duration, "duration", 2*time.Minute, "how long to write and break things, on each broker")
 	flags.IntVar(&o.rate, "rate", 330, "committed messages a second")
+	flags.IntVar(&o.tenants, "tenants", 0, "how many more outboxes the relays serve, which are created and dropped meanwhile")
 	flags.BoolVar(&o.planted, "planted", false, "build the product with known faults, and demand that each is caught")
 	seed := flags.String("seed", "", "the seed of the schedule (default: random)")
 	sink := flags.String("sink", "", "rabbitmq or kafka (default: one after the other)")
@@ -89,6 +91,8 @@ func parse(args []string) (o options, err error) {
 		return o, fmt.Errorf("unexpected argument %q; see -help", flags.Arg(0))
 	case o.duration < shortestRun || o.duration > longestRun:
 		return o, fmt.Errorf("the duration must be from %s to %s", shortestRun, longestRun)
+	case o.tenants != 0 && (o.tenants < 2 || o.tenants > mostTenants || o.planted):
+		return o, fmt.Errorf("the tenants must be from 2 to %d, and do not go with -planted", mostTenants)
 	case o.rate < 1 || float64(o.rate)*o.duration.Seconds() > mostMessages:
 		return o, fmt.Errorf("the rate must be at least 1, and give at most %d messages in the duration", mostMessages)
 	}
@@ -109,7 +113,7 @@ func checkSinks(ctx context.Context, o options) (summary string, passed bool, er
 			return "", false, err
 		}
 		result, err := servers.run(ctx, scenario{
-			binaries: binaries.Dir(), seed: o.seed, duration: o.duration, rate: o.rate,
+			binaries: binaries.Dir(), seed: o.seed, duration: o.duration, rate: o.rate, tenantCount: o.tenants,
 			tracks: schedule(o.seed, o.duration), unsendableOneIn: 1000, lostAfter: time.Minute,
 		})
 		servers.close()

@@ -32,6 +32,7 @@ type scenario struct {
 	seed            uint64
 	duration        time.Duration
 	rate            int
+	tenantCount     int
 	tracks          [][]fault
 	unsendableOneIn int
 	// lostAfter is how long to wait for a missing effect once the outbox and
@@ -52,6 +53,7 @@ type run struct {
 	clients  [clients]*client
 	writers  *writers
 	operator *operator
+	tenants  tenants
 	history  history
 }
 
@@ -67,6 +69,7 @@ func (s *servers) run(ctx context.Context, sc scenario) (_ *result, err error) {
 		return nil, err
 	}
 	defer r.workspace.Close()
+	defer r.tenants.close()
 	if err := r.prepare(ctx); err != nil {
 		return nil, err
 	}
@@ -94,8 +97,7 @@ func (r *run) createDatabase(ctx context.Context, relay string) error {
 			return err
 		}
 	}
-	return r.postgres.Exec(ctx, r.name, `
-		CREATE TABLE ledger (number bigint PRIMARY KEY);
+	return r.postgres.Exec(ctx, r.name, createLedger+`;
 		CREATE TABLE effects (turn bigint GENERATED ALWAYS AS IDENTITY, id text NOT NULL);
 		CREATE TABLE workers_effects (turn bigint GENERATED ALWAYS AS IDENTITY, id text NOT NULL);
 		SELECT inbox.configure('workers', retry_min => '100ms', retry_max => '2s')`)
@@ -103,7 +105,7 @@ func (r *run) createDatabase(ctx context.Context, relay string) error {
 
 func (r *run) prepare(ctx context.Context) (err error) {
 	relay := filepath.Join(r.binaries, "relay")
-	r.writers = &writers{scenario: r.scenario, db: r.db, topic: r.name, unsendable: map[string]bool{}, inDoubt: map[int64]*audit.Tx{}}
+	r.writers = newWriters(r.scenario, r.db, "outbox", r.name, &audit.Log{})
 	r.operator = &operator{
 		db: r.db, relay: relay, databaseURL: r.databaseURL, topic: r.name, workspace: r.workspace,
 		retried: map[string]bool{}, discards: map[string]time.Time{}, replays: map[string]bool{},
@@ -113,6 +115,9 @@ func (r *run) prepare(ctx context.Context) (err error) {
 		r.cluster.addStream(ctx, r.name, r.name, r.receivedName()),
 		os.WriteFile(r.journal(), nil, 0o600),
 	); err != nil {
+		return err
+	}
+	if err := r.prepareTenants(ctx); err != nil {
 		return err
 	}
 	for i := range r.clients {
@@ -151,6 +156,7 @@ func (r *run) play(ctx context.Context) (*result, error) {
 	end := start.Add(r.duration)
 	group, playing := errgroup.WithContext(ctx)
 	group.Go(func() error { r.writers.write(playing, start, end); return nil })
+	group.Go(func() error { return r.churn(playing, end) })
 	for _, track := range r.tracks {
 		group.Go(func() error { return r.follow(playing, track, end) })
 	}
@@ -178,7 +184,7 @@ func (r *run) watch(ctx context.Context) {
 		_ = wait.For(ctx, time.Second)
 		var turns int64
 		if r.db.QueryRow(ctx, `SELECT least(c.last_value, w.last_value) FROM effects_turn_seq c, workers_effects_turn_seq w`).Scan(&turns) == nil {
-			r.writers.consumed.Store(turns)
+			r.writers.consumed.Store(turns - r.tenants.committed.Load())
 		}
 		if round%60 == 0 {
 			log.Printf("%d committed, about %d consumed", r.writers.committed.Load(), r.writers.consumed.Load())
@@ -214,9 +220,20 @@ func (r *run) progress(ctx context.Context) (p progress, err error) {
 	defer cancel()
 	if err := r.db.QueryRow(ctx, `
 		SELECT count(*) FILTER (WHERE status NOT IN ('sent', 'discarded')), count(*) FILTER (WHERE status = 'sent'),
-		       (SELECT count(*) FROM inbox.parked WHERE consumer = 'workers'), (SELECT count(*) FROM effects), (SELECT count(*) FROM workers_effects)
-		FROM outbox.messages`).Scan(&p.unsent, &p.sent, &p.waiting, &p.effects, &p.workersEffects); err != nil {
+		       (SELECT count(*) FROM inbox.parked WHERE consumer = 'workers'),
+		       (SELECT count(*) FROM effects WHERE id NOT IN (SELECT unnest($1::text[]))),
+		       (SELECT count(*) FROM workers_effects WHERE id NOT IN (SELECT unnest($1::text[])))
+		FROM outbox.messages`, r.tenants.excused()).Scan(&p.unsent, &p.sent, &p.waiting, &p.effects, &p.workersEffects); err != nil {
 		return p, err
+	}
+	for _, t := range r.tenants.all {
+		if !t.dropped {
+			if err := t.look(ctx); err != nil {
+				return p, err
+			}
+			p.unsent += int64(len(t.unsent))
+		}
+		p.sent += t.sent
 	}
 	for _, reader := range []string{r.name, r.receivedName()} {
 		backlog, err := r.cluster.backlog(ctx, r.name, reader)

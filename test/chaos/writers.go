@@ -35,10 +35,14 @@ const (
 // writers write to the outbox as an application would, and keep their own log.
 type writers struct {
 	scenario
-	db    *pgxpool.Pool
-	topic string
+	db     *pgxpool.Pool
+	topic  string
+	schema string
+	// A tenant's name starts its keys. Its ids come from dedup_keys, which count from 1 in every tenant.
+	tenant    string
+	dedupKeys atomic.Int64
 
-	log                     audit.Log
+	log                     *audit.Log
 	transactions, committed atomic.Int64
 	consumed                atomic.Int64 // roughly
 
@@ -48,7 +52,15 @@ type writers struct {
 }
 
 type message struct {
-	id, topic, key, body, padding string
+	id, dedupKey, topic, key, body, padding string
+}
+
+func newWriters(sc scenario, db *pgxpool.Pool, schema, topic string, log *audit.Log) *writers {
+	return &writers{scenario: sc, db: db, schema: schema, topic: topic, log: log, unsendable: map[string]bool{}, inDoubt: map[int64]*audit.Tx{}}
+}
+
+func (w *writers) farAhead() bool {
+	return w.committed.Load()-w.consumed.Load() > int64(longestLead*w.rate)
 }
 
 func (w *writers) write(ctx context.Context, start, end time.Time) {
@@ -63,7 +75,7 @@ func (w *writers) write(ctx context.Context, start, end time.Time) {
 					w.commitLate(ctx, random, n)
 				} else if early := time.Until(due); early > 0 {
 					_ = wait.For(ctx, min(early, time.Second)+time.Duration(random.IntN(50))*time.Millisecond)
-				} else if w.committed.Load()-w.consumed.Load() > int64(longestLead*w.rate) {
+				} else if w.farAhead() {
 					_ = wait.For(ctx, time.Second)
 				} else {
 					w.transact(ctx, random, w.mixture(random), 0)
@@ -110,7 +122,15 @@ func (w *writers) mixture(random *rand.Rand) []message {
 }
 
 func (w *writers) message(random *rand.Rand, key string) message {
-	return message{id: uuid.Must(uuid.NewV7()).String(), topic: w.topic, key: key, body: noise(random, 32+random.IntN(256))}
+	m := message{topic: w.topic, key: key, body: noise(random, 32+random.IntN(256))}
+	if w.tenant == "" {
+		m.id = uuid.Must(uuid.NewV7()).String()
+		return m
+	}
+	if m.dedupKey = fmt.Sprint(w.dedupKeys.Add(1)); key != "" {
+		m.key = w.tenant + "/" + key
+	}
+	return m
 }
 
 func (w *writers) spoil(random *rand.Rand, m message) message {
@@ -133,11 +153,14 @@ func noise(random *rand.Rand, size int) string {
 	return hex.EncodeToString(raw)
 }
 
+const createLedger = `CREATE TABLE IF NOT EXISTS ledger (number bigint PRIMARY KEY)`
+
 const writeSQL = `
 	WITH entry AS (INSERT INTO ledger VALUES ($1))
-	SELECT count(outbox.enqueue(topic, body, id => id::uuid, key => nullif(key, ''), lock_key => key <> '',
-	                            headers => CASE WHEN padding <> '' THEN jsonb_build_object('padding', padding) END))
-	FROM unnest($2::text[], $3::text[], $4::text[], $5::text[], $6::text[]) AS m (id, topic, key, body, padding)`
+	SELECT array_agg(%s.enqueue(topic, body, id => nullif(id, '')::uuid, dedup_key => nullif(dedup_key, ''),
+	                            key => nullif(key, ''), lock_key => key <> '',
+	                            headers => CASE WHEN padding <> '' THEN jsonb_build_object('padding', padding) END)::text)
+	FROM unnest($2::text[], $3::text[], $4::text[], $5::text[], $6::text[], $7::text[]) AS m (id, dedup_key, topic, key, body, padding)`
 
 func (w *writers) transact(ctx context.Context, random *rand.Rand, messages []message, open time.Duration) {
 	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
@@ -149,18 +172,21 @@ func (w *writers) transact(ctx context.Context, random *rand.Rand, messages []me
 	}
 	defer func() { _ = tx.Rollback(ctx) }()
 
-	var ids, topics, keys, bodies, paddings []string
+	var ids, dedupKeys, given, topics, keys, bodies, paddings []string
 	for _, m := range messages {
 		ids, topics, keys = append(ids, m.id), append(topics, m.topic), append(keys, m.key)
-		bodies, paddings = append(bodies, m.body), append(paddings, m.padding)
+		dedupKeys, bodies, paddings = append(dedupKeys, m.dedupKey), append(bodies, m.body), append(paddings, m.padding)
 	}
 	number := w.transactions.Add(1)
-	_, err = tx.Exec(ctx, writeSQL, number, ids, topics, keys, bodies, paddings)
+	err = tx.QueryRow(ctx, fmt.Sprintf(writeSQL, w.schema), number, ids, dedupKeys, topics, keys, bodies, paddings).Scan(&given)
+	if w.tenant != "" {
+		ids = given // none after an error
+	}
 
 	// The keys are locked now, so the log's order is the order of the commits.
 	record := w.log.Begin()
-	for _, m := range messages {
-		record.Add(m.id, m.key, []byte(m.body))
+	for i, id := range ids {
+		record.Add(id, keys[i], []byte(bodies[i]))
 	}
 	_ = wait.For(ctx, open)
 	if err != nil || random.IntN(rollBackOneIn) == 0 {

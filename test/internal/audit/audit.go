@@ -45,10 +45,14 @@ type Verdict struct {
 	Violations            []Violation
 }
 
+// Dropped is the status to give a row that was unsent when its outbox was dropped.
+// It need not arrive, but if it does not, no later row of its key may.
+const Dropped = "dropped"
+
 // holdsKey lists the statuses that visibly account for a row that did not
 // arrive, and whether the later rows of its key must wait.
 var holdsKey = map[string]bool{
-	"retrying": true, "held": true, "dead": true,
+	"retrying": true, "held": true, "dead": true, Dropped: true,
 	"scheduled": false, "discarded": false, "expired": false,
 }
 

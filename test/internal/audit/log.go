@@ -68,6 +68,15 @@ func (l *Log) Len() int {
 	return len(l.writes)
 }
 
+// IDs returns how many rows have each id.
+func (l *Log) IDs() map[string]int {
+	ids := map[string]int{}
+	for _, w := range l.snapshot() {
+		ids[w.id]++
+	}
+	return ids
+}
+
 func (l *Log) snapshot() []write {
 	l.mu.Lock()
 	defer l.mu.Unlock()

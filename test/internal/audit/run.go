@@ -113,7 +113,7 @@ func (v *RunVerdict) checkRows(run Run, writes []write, firstAt map[string]time.
 		status, unsent := run.Statuses[w.id]
 		asked, wanted := run.Discards[w.id]
 		switch {
-		case !unsent:
+		case !unsent, status == Dropped:
 		case status != "discarded" || !wanted:
 			v.report(Stuck, w.id, w.key)
 		case w.key != "" && asked.After(heldUntil[w.key]):

@@ -34,6 +34,9 @@ func TestJudgeRun(t *testing.T) {
 	status := func(status string) func(*Run) {
 		return func(r *Run) { r.Statuses = map[string]string{"L:1": status} }
 	}
+	dropped := func(id string) func(*Run) {
+		return func(r *Run) { r.Statuses = map[string]string{id: Dropped} }
+	}
 	faultAt := func(at int) func(*Run) {
 		return func(r *Run) { r.Faults = []time.Time{second(at).Add(time.Millisecond)} }
 	}
@@ -66,6 +69,8 @@ func TestJudgeRun(t *testing.T) {
 		"a replay is no duplicate":       {deliveries: all + " K:1 K:2 L:1+1", effects: all, change: replayed(true)},
 		"a replay in doubt may be none":  {deliveries: all, effects: all, change: replayed(false)},
 		"older rows arrive in a pause":   {deliveries: all, effects: all, change: pausedUntil(3)},
+		"a dropped row may arrive":       {deliveries: all, effects: all, change: dropped("K:2")},
+		"a dropped row need not":         {deliveries: "K:1 L:1 :1 :2", effects: "K:1 L:1 :1 :2", change: dropped("K:2")},
 
 		"sent in a pause":             {all, all, pausedUntil(4), "L:1", SentInPause},
 		"a replay without its header": {all + " L:1", all, replayed(true), "L:1", NotReplayed},
@@ -74,6 +79,8 @@ func TestJudgeRun(t *testing.T) {
 		"a replay has an effect":      {all + " L:1+1", all + " L:1", replayed(true), "L:1", DoubleEffect},
 		"a replay hides a loss":       {"K:1 K:2 :1 :2 L:1+1", all, replayed(true), "L:1", Lost},
 		"lost":                        {"K:1 K:2 :1 :2", "K:1 K:2 :1 :2", nil, "L:1", Lost},
+		"a drop excuses no other row": {"K:1 :1 :2", "K:1 :1 :2", dropped("K:2"), "L:1", Lost},
+		"on past a dropped row":       {rest, rest, dropped("K:1"), "K:2", Overtook},
 		"a phantom":                   {all + " K:undone", "K:1 K:2 K:undone L:1 :1 :2", nil, "K:undone", Phantom},
 		"arrivals swapped":            {"K:2 K:1 L:1 :1 :2", all, nil, "K:1", Reordered},
 		"on before the discard":       {rest, rest, discardedAt(5), "K:2", Overtook},
