@@ -91,13 +91,22 @@ func (b *bench) newFleet(ctx context.Context, l layout) (_ *fleet, err error) {
 		}
 		f.tenants, schemas = append(f.tenants, one), append(schemas, one.schema)
 	}
+	migrate := func(d *database, schemas string, args ...string) error {
+		cmd := exec.CommandContext(ctx, b.checkout.binary, append([]string{"migrate"}, args...)...)
+		cmd.Env = []string{"RELAY_DATABASE_URL=" + d.url(), "RELAY_SCHEMA=" + schemas}
+		return execute(cmd)
+	}
 	// In parts, since a variable has a greatest length.
 	for part := range slices.Chunk(slices.Compact(schemas), 1000) {
-		migrate := exec.CommandContext(ctx, b.checkout.binary, "migrate")
-		migrate.Env = []string{"RELAY_DATABASE_URL=" + app.url(), "RELAY_SCHEMA=" + strings.Join(part, ",")}
-		err = errors.Join(err, execute(migrate))
+		err = errors.Join(err, migrate(app, strings.Join(part, ",")))
 	}
-	err = errors.Join(err, app.exec(ctx, "VACUUM ANALYZE"), admin.exec(ctx, append(copies, "ALTER SYSTEM RESET fsync")...), f.server.Stop())
+	err = errors.Join(err, app.exec(ctx, "VACUUM ANALYZE"), admin.exec(ctx, copies...))
+	if l.databases && err == nil {
+		err = f.each(ctx, func(_ context.Context, _ func() (*pgx.Conn, error), i int) error {
+			return migrate(f.tenants[i].database, "outbox", "--id-namespace", f.tenants[i].name)
+		})
+	}
+	err = errors.Join(err, admin.exec(ctx, "ALTER SYSTEM RESET fsync"), f.server.Stop())
 	log.Printf("made %s, %d outboxes, in %.1f s", l.name, l.count, time.Since(start).Seconds())
 	return f, err
 }

@@ -16,6 +16,9 @@ import (
 // These are for each second.
 const quietRate, wakeRate, applicationCommits = 20, 10, 5
 
+// mostClients fit within max_connections.
+const mostClients = 200
+
 // onFleet is a contender whose measure starts the relays.
 func onFleet(name string, l layout, measure func(context.Context, *fleetWatch) error) contender {
 	return contender{name, func(ctx context.Context, t *trial) error {
@@ -56,8 +59,27 @@ func (o tenantOptions) idle(l layout) contender {
 		busy, err := w.percent(ctx, o.window)
 		w.sample[aloneCPU], w.sample[idleCPU], w.sample[idlePostgresCPU] = alone.postgres, silent.own, silent.postgres
 		w.sample[silentCPU], w.sample[busyCPU] = silent.own+silent.postgres, busy.own+busy.postgres
-		return err
+		if err != nil || l.name != nameDatabases {
+			return err
+		}
+		return w.idleWithClients(ctx, o.window)
 	})
+}
+
+// idleWithClients keeps a connection to each database, as the tenants' applications would.
+// The relay can then no longer rule out that a commit was theirs.
+func (w *fleetWatch) idleWithClients(ctx context.Context, window time.Duration) error {
+	for _, one := range w.fleet.tenants[:min(w.fleet.count, mostClients)] {
+		conn, err := pgx.Connect(ctx, one.url())
+		if err != nil {
+			return err
+		}
+		defer func() { _ = conn.Close(ctx) }() // before Postgres's memory is taken
+	}
+	waitErr := wait.For(ctx, settleTime)
+	used, err := w.percent(ctx, window)
+	w.sample[attendedCPU] = used.own + used.postgres
+	return errors.Join(waitErr, err)
 }
 
 // tenantDrain starts a relay on a backlog that is dealt among the tenants.
@@ -98,9 +120,7 @@ func (o tenantOptions) neighbour(l layout) contender {
 			return err
 		}
 		commit, wanted := quiet.writer(quietConn), int(o.window.Seconds()*quietRate)
-		always := func() (bool, error) { return true, nil }
-		// The first message finds the tenant asleep, which is not its usual state.
-		if _, err := w.trickle(ctx, commit, 1, always); err != nil {
+		if err := w.awaitPrompt(ctx, commit); err != nil {
 			return err
 		}
 		usual, err := w.trickle(ctx, commit, wanted, always)
@@ -140,6 +160,21 @@ func (o tenantOptions) neighbour(l layout) contender {
 	})
 }
 
+func always() (bool, error) { return true, nil }
+
+// awaitPrompt writes until the relay listens to the tenant. Until then it only looks
+// now and then, and that as the usual latency would make any neighbour look harmless.
+func (t *trial) awaitPrompt(ctx context.Context, commit writer) error {
+	const promptMillis, longest = 100, 30 * time.Second
+	for start := time.Now(); time.Since(start) < longest; {
+		t.sample[warmSeconds] = time.Since(start).Seconds()
+		if some, err := t.trickle(ctx, commit, quietRate, always); err != nil || slices.Max(some) < promptMillis {
+			return err
+		}
+	}
+	return fmt.Errorf("a tenant that wrote for %s never had a second with all its messages under %d ms", longest, promptMillis)
+}
+
 // trickle commits up to most messages at the quiet rate, for as long as goOn says, and returns their latencies.
 func (t *trial) trickle(ctx context.Context, commit writer, most int, goOn func() (bool, error)) ([]float64, error) {
 	w := messages(most)
@@ -170,9 +205,8 @@ func (t *trial) sampleSpread(milliseconds []float64) {
 // wake commits one message each in databases to which the relay has no connection. A writer
 // that stays was connected before the relay started, and one that leaves connects for its commit alone.
 func (o tenantOptions) wake(name string, stays bool) contender {
-	const mostWriters = 200 // within max_connections
 	return onFleet(name, layout{name: nameDatabases, count: o.count, databases: true}, func(ctx context.Context, w *fleetWatch) (err error) {
-		chosen := rand.New(rand.NewPCG(1, 1)).Perm(o.count)[:min(o.count, mostWriters, int(o.window.Seconds()*wakeRate))]
+		chosen := rand.New(rand.NewPCG(1, 1)).Perm(o.count)[:min(o.count, mostClients, int(o.window.Seconds()*wakeRate))]
 		conns := make([]*pgx.Conn, o.count)
 		for _, i := range chosen {
 			if !stays {

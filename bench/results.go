@@ -45,10 +45,12 @@ const (
 	servedSeconds   metric = "All served, s"
 	silentCPU       metric = "Both, % of a core"
 	busyCPU         metric = "Both, beside commits"
+	attendedCPU     metric = "And with a client in each database"
 	aloneCPU        metric = "Postgres with no relay, %"
 	relayPSS        metric = "Relay PSS, MB"
 	postgresPSS     metric = "Postgres PSS, MB"
 	alonePSS        metric = "The same with no relay"
+	warmSeconds     metric = "Prompt after, s"
 	slowest         metric = "Slowest ms"
 	sampleCount     metric = "Samples"
 )
@@ -56,8 +58,8 @@ const (
 var columnOrder = []metric{
 	unpreparedCount, preparedCPU, unpreparedCPU, addedPoints, walGrowth, tableGrowth,
 	rate, liveRate, commitRate, p50, p99, usualP99, keySlowdown, cpu, memory, postgresCPU, wholeCPU, wal,
-	purged, openSeconds, busyCPU, idleCPU, idlePostgresCPU, aloneCPU, transactionIDs, walRecords,
-	slowest, sampleCount, mostConnections, servedSeconds, relayPSS, postgresPSS, alonePSS,
+	purged, openSeconds, busyCPU, attendedCPU, idleCPU, idlePostgresCPU, aloneCPU, transactionIDs, walRecords,
+	slowest, sampleCount, warmSeconds, mostConnections, servedSeconds, relayPSS, postgresPSS, alonePSS,
 }
 
 // sample is what one trial measured.
