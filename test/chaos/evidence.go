@@ -163,6 +163,7 @@ func (r *run) keepEvidence(ctx context.Context) {
 		"postgres.log": text(r.postgres.Log()),
 		"writers.txt":  r.writers.log.Dump,
 		"tenants.txt":  r.tenants.log.Dump,
+		"dropped.txt":  text(strings.Join(r.tenants.excused(), "\n") + "\n"),
 		"outbox.txt":   table(`SELECT seq, id, key, lane, status, created_at, sent_at, attempts, pushbacks, failures FROM outbox.messages ORDER BY seq`),
 		"effects.txt":  table(`SELECT turn, id, claimed_at FROM effects LEFT JOIN inbox.claims ON message_id = id ORDER BY turn`),
 		"workers.txt":  table(`SELECT turn, id FROM workers_effects ORDER BY turn`),

@@ -1,6 +1,7 @@
 package audit
 
 import (
+	"maps"
 	"slices"
 	"time"
 )
@@ -87,7 +88,15 @@ func JudgeRun(run Run) RunVerdict {
 // JudgeEffects holds a second consumer of the same stream to the demands on effects.
 func JudgeEffects(run Run, effects []string) []Violation {
 	var v RunVerdict
-	v.checkEffects(effects, run.Log.snapshot(), run.firstArrivals())
+	firstAt := run.firstArrivals()
+	// A message that was never confirmed may have reached one queue and not the other.
+	maps.DeleteFunc(firstAt, func(id string, _ time.Time) bool { return run.Statuses[id] == Dropped })
+	for _, id := range effects {
+		if run.Statuses[id] == Dropped {
+			firstAt[id] = time.Time{}
+		}
+	}
+	v.checkEffects(effects, run.Log.snapshot(), firstAt)
 	return v.Violations
 }
 

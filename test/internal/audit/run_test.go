@@ -123,3 +123,14 @@ func TestJudgeRunCounts(t *testing.T) {
 		Effects: 5, Redeliveries: 1, MostDuplicates: 2, ByFault: []int{1, 2},
 	}, verdict)
 }
+
+func TestADroppedRowMayReachOneConsumerOnly(t *testing.T) {
+	judge := func(arrived, effects string) []Violation {
+		run := Run{Log: exampleLog(), Deliveries: deliveries(arrived), Statuses: map[string]string{"K:2": Dropped}}
+		return JudgeEffects(run, strings.Fields(effects))
+	}
+	assert.Empty(t, judge("K:1 K:2", "K:1"))
+	assert.Empty(t, judge("K:1", "K:1 K:2"))
+	assert.Equal(t, []Violation{{DoubleEffect, "K:2", ""}}, judge("K:1", "K:1 K:2 K:2"))
+	assert.Equal(t, []Violation{{NoEffect, "K:1", "K"}}, judge("K:1 K:2", ""))
+}
