@@ -76,7 +76,7 @@ func (w *fleetWatch) idleWithClients(ctx context.Context, window time.Duration) 
 		}
 		defer func() { _ = conn.Close(ctx) }() // before Postgres's memory is taken
 	}
-	waitErr := wait.For(ctx, settleTime)
+	waitErr := wait.For(ctx, time.Second)
 	used, err := w.percent(ctx, window)
 	w.sample[attendedCPU] = used.own + used.postgres
 	return errors.Join(waitErr, err)

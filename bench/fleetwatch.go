@@ -16,8 +16,8 @@ import (
 
 const (
 	scrapeInterval = 15 * time.Second
-	// settleTime lets the work of a start end.
-	settleTime = 2 * time.Second
+	// settleTime lets the jobs that follow a start end.
+	settleTime = 10 * time.Second
 
 	relayBackends = `SELECT count(*) FROM pg_stat_activity WHERE application_name LIKE '%outbox-relay%'`
 )
@@ -87,9 +87,13 @@ func (w *fleetWatch) serveAll(ctx context.Context) error {
 	if err := w.startRelays(ctx); err != nil {
 		return err
 	}
-	err := w.awaitCount(ctx, first.count, func(int) error { return nil })
+	if err := w.awaitCount(ctx, first.count, func(int) error { return nil }); err != nil {
+		return err
+	}
 	w.sample[servedSeconds] = time.Since(start).Seconds()
-	return errors.Join(err, wait.For(ctx, settleTime))
+	used, err := w.percent(ctx, min(settleTime, w.tenants.window))
+	w.sample[settlingCPU] = used.own + used.postgres
+	return err
 }
 
 func (w *fleetWatch) scrape(ctx context.Context) error {

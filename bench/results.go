@@ -46,6 +46,7 @@ const (
 	silentCPU       metric = "Both, % of a core"
 	busyCPU         metric = "Both, beside commits"
 	attendedCPU     metric = "And with a client in each database"
+	settlingCPU     metric = "Both, while settling"
 	aloneCPU        metric = "Postgres with no relay, %"
 	relayPSS        metric = "Relay PSS, MB"
 	postgresPSS     metric = "Postgres PSS, MB"
@@ -58,7 +59,7 @@ const (
 var columnOrder = []metric{
 	unpreparedCount, preparedCPU, unpreparedCPU, addedPoints, walGrowth, tableGrowth,
 	rate, liveRate, commitRate, p50, p99, usualP99, keySlowdown, cpu, memory, postgresCPU, wholeCPU, wal,
-	purged, openSeconds, busyCPU, attendedCPU, idleCPU, idlePostgresCPU, aloneCPU, transactionIDs, walRecords,
+	purged, openSeconds, busyCPU, attendedCPU, settlingCPU, idleCPU, idlePostgresCPU, aloneCPU, transactionIDs, walRecords,
 	slowest, sampleCount, warmSeconds, mostConnections, servedSeconds, relayPSS, postgresPSS, alonePSS,
 }
 
