@@ -31,7 +31,7 @@ type bell struct {
 	kick      chan struct{}
 
 	mu      sync.Mutex
-	waiting map[*tenant]bool // for tend
+	waiting map[*tenant]bool // for tend, and whether to check its stamp whatever becomes of the lock
 
 	// The rest belongs to run.
 	listener *outboxdb.Listener
@@ -59,7 +59,7 @@ func (d *database) startBell(ended func()) {
 		defer end()
 		switch err := b.run(ctx, d); {
 		case ctx.Err() != nil:
-		case !errors.Is(err, outboxdb.ErrCannotListen):
+		case !errors.Is(err, outboxdb.ErrCannotListen) || d.server.hasListened.Load():
 			d.deaf.note(d.log, "listening for new rows", err)
 		case d.server.deafUntil.Swap(new(time.Now().Add(cannotListenFor))) == nil:
 			d.server.log.Info("polling only", "interval", d.server.daemon.tick, "reason", err)
@@ -70,10 +70,10 @@ func (d *database) startBell(ended func()) {
 }
 
 // attend asks the bell to see to a tenant that has gone to sleep, or is gone.
-func (b *bell) attend(t *tenant) {
+func (b *bell) attend(t *tenant, check bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.waiting[t] = true
+	b.waiting[t] = b.waiting[t] || check
 	b.raise()
 }
 
@@ -85,16 +85,16 @@ func (b *bell) raise() {
 }
 
 // nextWaiting takes one at a time, so that rings are heard in between.
-func (b *bell) nextWaiting() *tenant {
+func (b *bell) nextWaiting() (_ *tenant, check bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	for t := range b.waiting {
+	for t, check := range b.waiting {
 		if delete(b.waiting, t); len(b.waiting) > 0 {
 			b.raise()
 		}
-		return t
+		return t, check
 	}
-	return nil
+	return nil, false
 }
 
 func (b *bell) run(ctx context.Context, d *database) (err error) {
@@ -109,9 +109,10 @@ func (b *bell) run(ctx context.Context, d *database) (err error) {
 	}
 	defer b.listener.Close()
 	b.listening.Store(true)
+	d.server.hasListened.Store(true)
 	d.deaf.note(d.log, "listening for new rows", nil)
 	for _, t := range d.currentTenants() {
-		b.attend(t)
+		b.attend(t, true)
 	}
 	ping := min(daemon.claimTimeout/4, longestPing)
 	for nextPing := time.Now().Add(ping); err == nil && ctx.Err() == nil; {
@@ -138,14 +139,14 @@ func (b *bell) turn(ctx context.Context, until time.Time, timeout time.Duration)
 			rung = append(rung, w)
 		case w.holder == outboxdb.HeldByPeer:
 			w.holder = ""
-			b.attend(w.tenant)
+			b.attend(w.tenant, true)
 		}
 	}
 	for _, w := range rung {
 		err = cmp.Or(err, b.release(ctx, w))
 	}
-	if t := b.nextWaiting(); t != nil && err == nil {
-		err = b.tend(ctx, t)
+	if t, check := b.nextWaiting(); t != nil && err == nil {
+		err = b.tend(ctx, t, check)
 	}
 	return err
 }
@@ -154,7 +155,7 @@ func (b *bell) turn(ctx context.Context, until time.Time, timeout time.Duration)
 func (b *bell) ping(ctx context.Context, timeout time.Duration) error {
 	for _, w := range b.watched {
 		if w.holder != outboxdb.HeldByMe {
-			b.attend(w.tenant)
+			b.attend(w.tenant, false)
 		}
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
@@ -163,13 +164,16 @@ func (b *bell) ping(ctx context.Context, timeout time.Duration) error {
 }
 
 // tend has a sleeping tenant's writers notify, and wakes it if one has slipped in before that.
-func (b *bell) tend(ctx context.Context, t *tenant) error {
+func (b *bell) tend(ctx context.Context, t *tenant, check bool) error {
 	w, err := b.watch(ctx, t)
-	if err != nil || w == nil || w.holder == outboxdb.HeldByMe || !t.sleeps() {
+	if err != nil || w == nil || !t.sleeps() {
 		return err
 	}
 	before := w.holder
-	if w.holder, err = b.listener.Arm(ctx, t.installed.Schema); err != nil || (before == outboxdb.HeldByPeer && w.holder == before) {
+	if before != outboxdb.HeldByMe {
+		w.holder, err = b.listener.Arm(ctx, t.installed.Schema)
+	}
+	if err != nil || (!check && w.holder == before) {
 		return err
 	}
 	stamp, err := b.listener.Stamp(ctx, t.installed)

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"maps"
@@ -41,10 +42,10 @@ type database struct {
 	cancel  context.CancelCauseFunc
 	running sync.WaitGroup
 
-	trouble trouble
-	bell    atomic.Pointer[bell]
-	deaf    trouble
-	busy    atomic.Pointer[time.Time] // when it last had a new row
+	trouble     trouble
+	bell        atomic.Pointer[bell]
+	deaf, blind trouble                   // the bell's, and the stamps'
+	busy        atomic.Pointer[time.Time] // when it last had a new row
 
 	mu                sync.Mutex
 	tenants           map[outboxdb.Installed]*tenant // only a look changes it
@@ -126,7 +127,7 @@ func (d *database) lookAndRest() {
 	start := time.Now()
 	err := d.look()
 	d.trouble.note(d.log, "looking for outboxes", err)
-	rest := min(20*time.Since(start), lookInterval/2)
+	rest := min(20*time.Since(start), time.Second)
 	if err != nil {
 		rest = lookInterval / 2
 	}
@@ -152,6 +153,7 @@ func (d *database) look() error {
 	}()
 
 	sleepers := slices.DeleteFunc(slices.Collect(maps.Values(d.currentTenants())), func(t *tenant) bool { return !t.sleeps() })
+	var unread error
 	for some := range slices.Chunk(sleepers, outboxdb.MostStamps) {
 		var installed []outboxdb.Installed
 		for _, t := range some {
@@ -161,6 +163,7 @@ func (d *database) look() error {
 		if err != nil && outboxdb.SQLState(err) == "" {
 			return err
 		}
+		unread = cmp.Or(unread, err)
 		for i, t := range some {
 			if err != nil {
 				t.wake(false) // the one at fault then stays awake and says why, and is left out here
@@ -169,6 +172,7 @@ func (d *database) look() error {
 			}
 		}
 	}
+	d.blind.note(d.log, "reading the outboxes' sequences", unread)
 	return nil
 }
 

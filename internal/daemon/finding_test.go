@@ -50,7 +50,9 @@ func TestManyDatabasesShareAFewConnectionsAndCanBeDropped(t *testing.T) {
 	t.Cleanup(server.Close)
 	admin := connect(t, server.URL("postgres"))
 	admin.exec(fmt.Sprint(`CREATE ROLE relay LOGIN CONNECTION LIMIT `, budget))
-	as := func(database string) string { return strings.Replace(server.URL(database), "//postgres@", "//relay@", 1) }
+	as := func(database string) string {
+		return strings.Replace(server.URL(database), "//postgres@", "//relay@", 1)
+	}
 	admin.exec(`CREATE DATABASE tenant_model OWNER relay IS_TEMPLATE true`)
 	admin.exec(`CREATE DATABASE tenant_without_an_outbox`)
 	schematest.Add(t, as("tenant_model"), "outbox")

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -76,6 +77,40 @@ func TestBacklogsLeaveAClaimForAQuietTenant(t *testing.T) {
 	end()
 	for _, schema := range behind {
 		sink.await(t, "backlog "+schema, 500)
+	}
+}
+
+func TestOneTenantWhoseQueueHangsLeavesClaimsAndTurnsForTheOthers(t *testing.T) {
+	t.Parallel()
+	for _, rows := range []int{200, 1100} {
+		url, db := withSchemas(t, "stuck", "well")
+		hold, end := silence("stuck")
+		var stuck atomic.Bool
+		sink := &memorySink{before: func(ctx context.Context, batch []sinks.Message) sinks.Outcome {
+			stuck.Store(true)
+			return hold(ctx, batch)
+		}}
+		db.write("stuck", "default", "stuck", rows)
+		start(t, Config{Outboxes: selecting(url, "*"), MaxConnections: 7, Destinations: []engine.Config{{Sink: sink, ClaimTimeout: forGood}}})
+		eventually(t, "a publish to hang", stuck.Load)
+		db.write("well", "default", "well", 1100)
+		sink.await(t, "well", 1100)
+		end()
+	}
+}
+
+func TestARefusedConnectionDoesNotStopThoseThatAreOpen(t *testing.T) {
+	t.Parallel()
+	schemas := []string{"a", "b", "c"}
+	url, db := withSchemas(t, schemas...)
+	sink := &memorySink{}
+	start(t, Config{Outboxes: selecting(url, "*"), Destinations: to(sink)}).awaitSleep(3)
+	connect(t, testenv.SharedPostgres(t).URL("postgres")).exec(`ALTER DATABASE ` + db.conn.Config().Database + ` ALLOW_CONNECTIONS false`)
+	for _, schema := range schemas {
+		db.write(schema, "default", schema, 3000)
+	}
+	for _, schema := range schemas {
+		sink.await(t, schema, 3000)
 	}
 }
 

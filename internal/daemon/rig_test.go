@@ -127,11 +127,11 @@ func (s session) count(sql string) (n int) {
 	return n
 }
 
-// write adds n rows of 40 keys, whose bodies rise from one call to the next.
+// write adds n rows of 200 keys, whose bodies rise from one call to the next.
 func (s session) write(schema, destination, topic string, n int) {
 	s.Helper()
 	_, err := s.conn.Exec(s.Context(), `INSERT INTO `+pgx.Identifier{schema, "messages"}.Sanitize()+` (destination, topic, key, payload)
-		SELECT $1, $2, (i % 40)::text, (pg_current_xact_id()::text::bigint * 100000 + i)::text FROM generate_series(1, $3::int) i`, destination, topic, n)
+		SELECT $1, $2, (i % 200)::text, (pg_current_xact_id()::text::bigint * 100000 + i)::text FROM generate_series(1, $3::int) i`, destination, topic, n)
 	require.NoError(s, err)
 }
 

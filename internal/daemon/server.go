@@ -31,12 +31,13 @@ type server struct {
 	ctx    context.Context
 	stop   context.CancelFunc
 
-	own       *outboxdb.Database // from which it surveys
-	connects  *time.Ticker
-	running   sync.WaitGroup
-	trouble   trouble
-	absences  absences
-	deafUntil atomic.Pointer[time.Time] // notifications are of no use here
+	own         *outboxdb.Database // from which it surveys
+	connects    *time.Ticker
+	running     sync.WaitGroup
+	trouble     trouble
+	absences    absences
+	deafUntil   atomic.Pointer[time.Time] // notifications are of no use here
+	hasListened atomic.Bool
 
 	mu        sync.Mutex
 	databases map[string]*database // only run changes it

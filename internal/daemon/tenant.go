@@ -68,7 +68,7 @@ func (t *tenant) wait() {
 
 func (t *tenant) tellBell() {
 	if b := t.database.bell.Load(); b != nil {
-		b.attend(t)
+		b.attend(t, true)
 	}
 }
 

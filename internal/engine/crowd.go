@@ -75,20 +75,69 @@ func (c *Crowd) spacing() time.Duration {
 type Share struct {
 	*Crowd
 	claims places
-	// turns are for claims on a backlog. There are fewer of them, so a quiet tenant never waits behind one.
-	turns places
+	// A tenant's first claim needs a turn if it has a backlog, and each further claim needs an extra.
+	// The two together are fewer than the claims, so a quiet tenant waits behind neither.
+	turns, extras places
 	// lobby lets in a few at a time of the visits that no new row has called for.
 	lobby places
 }
 
 // Share lets the crowd have this many claims open on a server.
 func (c *Crowd) Share(claims int) *Share {
-	turns := min(c.config.Workers, max(1, claims-1))
-	return &Share{Crowd: c, claims: make(places, claims), turns: make(places, turns), lobby: make(places, min(2, claims))}
+	turns := min(max(2, min(c.config.Workers, claims*2/5)), max(1, claims-1))
+	extras := min(c.config.Workers-1, (claims-turns)/2)
+	return &Share{Crowd: c, claims: make(places, claims), turns: make(places, turns), extras: make(places, extras), lobby: make(places, min(2, claims))}
 }
 
 // crowded reports whether claims should end as soon as they can.
 func (s *Share) crowded() bool { return s != nil && len(s.claims) > cap(s.claims)/2 }
+
+// holdings are a dispatcher's places in its share.
+type holdings struct {
+	hasTurn bool
+	extras  int
+}
+
+// mayStart takes the place that another worker needs, if that is free.
+func (d *dispatcher) mayStart() bool {
+	s := d.share
+	switch {
+	case d.running == d.workers || d.pace.wait() > 0:
+		return false
+	case s == nil:
+		return true
+	case d.running == 0:
+		d.hasTurn = d.hasTurn || (d.backlog && s.turns.takeIfFree())
+		return d.hasTurn || !d.backlog
+	case d.extras < d.running && (!d.backlog || s.hasRoomForBacklog()) && s.extras.takeIfFree():
+		d.extras++
+	}
+	return d.extras >= d.running
+}
+
+// hasRoomForBacklog is false while anyone could be waiting for a turn, so that those who have one come to its end.
+func (s *Share) hasRoomForBacklog() bool {
+	return len(s.turns) < cap(s.turns) && len(s.turns)+len(s.extras) < s.config.Workers
+}
+
+// giveBack frees the places that no worker is using, except a turn that is to be kept.
+func (d *dispatcher) giveBack(keepTurn bool) {
+	for ; d.extras > max(0, d.running-1); d.extras-- {
+		d.share.extras.give()
+	}
+	if d.hasTurn && d.running == 0 && !keepTurn {
+		d.hasTurn = false
+		d.share.turns.give()
+	}
+}
+
+// mostWaves is lower for a tenant, since the sink takes only so many calls at once.
+func (s *Share) mostWaves() int {
+	if s == nil {
+		return mostWaves
+	}
+	return mostWaves / 2
+}
 
 // admit waits until the worker may claim, and cuts its batch down to the bytes that it is given.
 func (s *Share) admit(w *worker) (leave func(), ok bool) {

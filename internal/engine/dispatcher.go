@@ -55,9 +55,9 @@ type dispatcher struct {
 	lanes   lanes
 	pace    pace
 	running int
-	turns   int     // those of the share that it holds
 	staying *worker // the one that holds the calm lanes
 	done    chan *worker
+	holdings
 
 	prepared   bool
 	paused     bool
@@ -286,22 +286,8 @@ func (d *dispatcher) spacing() time.Duration {
 	return d.share.spacing()
 }
 
-// mayStart reports whether another worker may. On a backlog, each of a tenant's needs a turn.
-func (d *dispatcher) mayStart() bool {
-	if d.running == d.workers || d.pace.wait() > 0 {
-		return false
-	}
-	if d.share == nil || !d.backlog || d.running < d.turns {
-		return true
-	}
-	free := d.share.turns.takeIfFree()
-	if free {
-		d.turns++
-	}
-	return free
-}
-
 func (d *dispatcher) dispatch(poll *outboxdb.Poll) {
+	defer d.giveBack(true)
 	wanted := withWork(poll)
 	if wanted == 0 && d.running == 0 {
 		d.recovered()
@@ -375,6 +361,7 @@ func (d *dispatcher) finish(w *worker) {
 	case w.rows > 0 && d.polled.Add(shortestPoll).Before(d.next):
 		d.next = d.polled.Add(shortestPoll)
 	}
+	d.giveBack(w.err == nil && d.pace.wait() == 0)
 	if w.err == nil && w.rows > 0 {
 		d.recovered()
 		if w.lastRow.After(d.sawWork) {

@@ -73,7 +73,7 @@ func (e *Engine) newJobs(pollInterval time.Duration) *jobs {
 func (e *Engine) namedJobs(j *jobs) []namedJob {
 	c, d := e.config, e.dispatcher
 	all := []namedJob{
-		{"scheduler", d.newRows, j.scheduler},
+		{schedulerName, d.newRows, j.scheduler},
 		{"rescuer", nil, j.rescuer(d.template.policy, d.sharedFloors.Load)},
 		{"prober", nil, j.prober(max(c.RetryMin, j.pollInterval))},
 		{"waker", d.template.routes.back, j.waker(d.template.routes)},

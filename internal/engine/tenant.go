@@ -103,14 +103,14 @@ func (t *Tenant) visit() {
 	defer end()
 	t.Share.awake.Add(1)
 	defer t.Share.awake.Add(-1)
-	for sleep := time.Duration(0); t.goesOn(sleep); {
-		sleep = t.visitor.visit(life, &t.changed)
+	for next := (alarm{}); t.goesOn(next); {
+		next = t.visitor.visit(life, &t.changed)
 	}
 	t.Slept()
 }
 
 // goesOn reports whether it was woken meanwhile, and otherwise goes to sleep.
-func (t *Tenant) goesOn(sleep time.Duration) bool {
+func (t *Tenant) goesOn(next alarm) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.hurry.clear()
@@ -118,7 +118,8 @@ func (t *Tenant) goesOn(sleep time.Duration) bool {
 		return true
 	}
 	if t.queued, t.lastSeq = false, t.dispatcher.floor.lastSeq; t.ctx.Err() == nil {
-		t.alarm.Reset(sleep)
+		t.alarm.Stop()
+		t.alarm = time.AfterFunc(next.in, func() { t.call(next.urgent) })
 	}
 	return false
 }

@@ -17,7 +17,7 @@ const (
 	// jobInterval takes the place of the poll interval in a tenant's jobs.
 	jobInterval = 5 * time.Second
 
-	measurerName part = "measurer"
+	measurerName, schedulerName part = "measurer", "scheduler"
 )
 
 // visitor runs a tenant's dispatcher and jobs in one goroutine, until there is nothing to do.
@@ -65,14 +65,14 @@ func newVisitor(e *Engine, share *Share, register func(context.Context) (bool, e
 	return v
 }
 
-// visit returns how long the tenant may sleep if its outbox does not change. While anything fails, it goes on.
-func (v *visitor) visit(life lifetimes, changed *atomic.Bool) time.Duration {
+// visit returns when the tenant must be back if its outbox does not change. While anything fails, it goes on.
+func (v *visitor) visit(life lifetimes, changed *atomic.Bool) alarm {
 	v.life, v.template.life, v.next, v.began = life, life, time.Time{}, time.Now()
 	// Writers pay for each sleep with a notification, so dense traffic is polled for.
 	dense := time.Since(v.left) < quietTime
 	defer func() {
 		v.finishAll()
-		v.keepTurns(0)
+		v.giveBack(false)
 		v.left = time.Now()
 	}()
 	for v.wait() && v.awaitTurn() {
@@ -87,45 +87,35 @@ func (v *visitor) visit(life lifetimes, changed *atomic.Bool) time.Duration {
 		}
 		switch {
 		case err != nil:
-			v.keepTurns(v.running)
+			v.giveBack(false)
 			v.work(time.Time{})
 		case poll == nil: // it stands by
-			v.keepTurns(0)
-		case v.backlog && v.turns == 0:
+			v.giveBack(false)
+		case v.backlog && v.running == 0 && !v.hasTurn:
 			v.next = time.Time{}
 		case withWork(poll) != 0 || v.running > 0 || v.floor.lagging() || len(v.floor.passed) > 0:
 		case dense && time.Since(v.sawMove) < quietTime:
 		default:
-			v.keepTurns(0)
+			v.giveBack(false)
 			if v.work(time.Time{}); len(v.bell.wake) == 0 {
 				return v.sleep(poll)
 			}
 		}
 	}
-	return 0
+	return alarm{}
 }
 
-// awaitTurn gives up the turns that are not in use, and waits for one if there is a backlog to claim.
+// awaitTurn gives up a turn that is over, and waits for one if there is a backlog to claim.
 func (v *visitor) awaitTurn() bool {
-	if keep := v.running; v.backlog && time.Now().Before(v.turnEnds) {
-		v.keepTurns(max(1, keep))
-	} else {
-		v.keepTurns(keep)
-	}
-	if v.backlog && v.turns == 0 {
+	v.giveBack(v.backlog && time.Now().Before(v.turnEnds))
+	if v.backlog && v.running == 0 && !v.hasTurn {
 		asked := time.Now()
 		if !v.share.turns.take(v.life.accepting) {
 			return false
 		}
-		v.turns, v.turnEnds, v.began = 1, time.Now().Add(turnTime), v.began.Add(time.Since(asked))
+		v.hasTurn, v.turnEnds, v.began = true, time.Now().Add(turnTime), v.began.Add(time.Since(asked))
 	}
 	return true
-}
-
-func (v *visitor) keepTurns(n int) {
-	for ; v.turns > n; v.turns-- {
-		v.share.turns.give()
-	}
 }
 
 func (v *visitor) noteChange() {
@@ -158,17 +148,28 @@ func (v *visitor) work(notBefore time.Time) {
 	}
 }
 
-func (v *visitor) sleep(poll *outboxdb.Poll) time.Duration {
-	sleep := longestSleep
+// alarm ends a tenant's sleep. It is urgent if a message is due by then, and not just a job.
+type alarm struct {
+	in     time.Duration
+	urgent bool
+}
+
+func (v *visitor) sleep(poll *outboxdb.Poll) alarm {
+	first := alarm{in: longestSleep}
+	note := func(in time.Duration, urgent bool) {
+		if in < first.in {
+			first = alarm{in, urgent}
+		}
+	}
 	for _, e := range v.agenda {
-		sleep = min(sleep, time.Until(e.due()))
+		note(time.Until(e.due()), e.name == schedulerName)
 	}
 	for _, lane := range poll.Lanes {
 		if lane.HasRetry && !poll.Paused {
-			sleep = min(sleep, lane.RetryIn-time.Since(v.polled))
+			note(lane.RetryIn-time.Since(v.polled), true)
 		}
 	}
-	return sleep
+	return first
 }
 
 // measurer keeps the backlog for scrapes, which could not ask thousands of outboxes.

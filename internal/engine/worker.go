@@ -181,7 +181,7 @@ func (w *worker) relay(ctx, publishCtx context.Context) (err error) {
 		spent := time.Since(start)
 		ending := err != nil || w.life.accepting.Err() != nil ||
 			(waves > 0 && (spent > claimTime+sharedClaimTime || (spent > sharedClaimTime && w.keepsWaiting())))
-		if !ending && out < mostWaves {
+		if !ending && out < w.share.mostWaves() {
 			if rows := w.batch.Wave(); len(rows) > 0 {
 				if err = w.launch(publishCtx, rows, confirms); err == nil {
 					out, waves = out+1, waves+1

@@ -25,7 +25,8 @@ const (
 	longestIdle            = time.Minute
 	pingAfter, pingTimeout = time.Second, 2500 * time.Millisecond
 	closeTimeout           = time.Second
-	// A database that could not be reached is tried by one caller at a time, this far apart.
+	// A database that has refused a connection is tried by one caller at a time, this far apart.
+	// The others wait for the connections that it has, or fail at once if it has none.
 	retryAfter = time.Second
 )
 
@@ -63,6 +64,7 @@ type Database struct {
 	dial func(context.Context) (*pgx.Conn, error)
 
 	// The pool's lock guards these.
+	live    int // connections
 	resets  int
 	failure error
 	retryAt time.Time
@@ -90,22 +92,27 @@ type waiter struct {
 
 // Acquire waits its turn for a connection, and prefers one that has served the schema before.
 func (d *Database) Acquire(ctx context.Context, schema string) (conn *pgx.Conn, release func(), err error) {
-	if err := d.recentFailure(); err != nil {
-		return nil, nil, err
-	}
-	c, err := d.pool.await(ctx, &waiter{database: d, schema: schema})
-	if err != nil {
-		return nil, nil, err
-	}
-	if c == nil || c.database != d || !c.answers(ctx) {
-		c.close()
-		if c, err = d.connect(ctx); err != nil {
-			d.pool.free()
+	for {
+		if live, failure := d.state(); failure != nil && live == 0 {
+			return nil, nil, failure
+		}
+		c, err := d.pool.await(ctx, &waiter{database: d, schema: schema})
+		if err != nil {
+			return nil, nil, err
+		}
+		if c == nil || c.database != d || !c.answers(ctx) {
+			c.close()
+			c, err = d.connect(ctx)
+		}
+		if err == nil {
+			c.schemas[schema] = true
+			return c.Conn, func() { d.pool.release(c) }, nil
+		}
+		d.pool.free()
+		if live, _ := d.state(); live == 0 || ctx.Err() != nil {
 			return nil, nil, err
 		}
 	}
-	c.schemas[schema] = true
-	return c.Conn, func() { d.pool.release(c) }, nil
 }
 
 // Reserve takes a place for a connection that the caller makes, and ends with Close.
@@ -115,14 +122,14 @@ func (p *Pool) Reserve(ctx context.Context) (release func(), err error) {
 	return p.free, err
 }
 
-func (d *Database) recentFailure() error {
+// state returns how many connections there are, and why it is too soon for another, if it is.
+func (d *Database) state() (live int, failure error) {
 	d.pool.mu.Lock()
 	defer d.pool.mu.Unlock()
-	if d.failure == nil || time.Now().Before(d.retryAt) {
-		return d.failure
+	if time.Now().Before(d.retryAt) {
+		failure = d.failure
 	}
-	d.retryAt = time.Now().Add(retryAfter + pingTimeout)
-	return nil
+	return d.live, failure
 }
 
 func (d *Database) connect(ctx context.Context) (*connection, error) {
@@ -131,6 +138,9 @@ func (d *Database) connect(ctx context.Context) (*connection, error) {
 	defer d.pool.mu.Unlock()
 	if ctx.Err() != context.Canceled {
 		d.failure, d.retryAt = err, time.Now().Add(retryAfter)
+	}
+	if err == nil {
+		d.live++
 	}
 	return &connection{Conn: conn, database: d, resets: d.resets, schemas: map[string]bool{}, turn: time.Now()}, err
 }
@@ -187,8 +197,10 @@ func (p *Pool) change(do func()) {
 	})
 	first := true
 	p.waiting = slices.DeleteFunc(p.waiting, func(w *waiter) bool {
-		served := p.serve(w, first)
-		first = first && served
+		// One that may not connect keeps no one else waiting.
+		refused := w.database != nil && w.database.failure != nil && w.database.live > 0 && time.Now().Before(w.database.retryAt)
+		served := p.serve(w, first, refused)
+		first = first && (served || refused)
 		return served
 	})
 	switch {
@@ -201,19 +213,19 @@ func (p *Pool) change(do func()) {
 }
 
 // serve gives a waiter a place if it can. One that is not first can only go on with its database's tenure.
-func (p *Pool) serve(w *waiter, first bool) bool {
+func (p *Pool) serve(w *waiter, first, refused bool) bool {
 	var best *connection
 	for _, c := range p.idle {
 		if c.database == w.database && (first || time.Since(c.turn) < tenure) && (best == nil || c.load(w.schema) <= best.load(w.schema)) {
 			best = c
 		}
 	}
-	if first && p.open < p.most && (best == nil || best.load(w.schema) >= fewSchemas) {
+	if first && !refused && p.open < p.most && (best == nil || best.load(w.schema) >= fewSchemas) {
 		p.open++
-		w.given <- nil
+		w.give(nil)
 		return true
 	}
-	if first && best == nil {
+	if first && !refused && best == nil {
 		if i := slices.IndexFunc(p.idle, (*connection).mayChangeHands); i >= 0 {
 			best = p.idle[i]
 		}
@@ -225,8 +237,15 @@ func (p *Pool) serve(w *waiter, first bool) bool {
 		best.turn = time.Now()
 	}
 	p.idle = slices.DeleteFunc(p.idle, func(c *connection) bool { return c == best })
-	w.given <- best
+	w.give(best)
 	return true
+}
+
+func (w *waiter) give(c *connection) {
+	if d := w.database; d != nil && d.failure != nil && (c == nil || c.database != d) {
+		d.retryAt = time.Now().Add(retryAfter + pingTimeout) // while this one tries
+	}
+	w.given <- c
 }
 
 // load is lowest where the schema's plans are at hand already.
@@ -256,9 +275,11 @@ func (c *connection) answers(ctx context.Context) bool {
 }
 
 func (c *connection) close() {
-	if c != nil {
-		Close(c.Conn)
+	if c == nil {
+		return
 	}
+	Close(c.Conn)
+	c.database.pool.change(func() { c.database.live-- })
 }
 
 // Close waits a moment for the server to hang up, since until then it still counts the connection.
