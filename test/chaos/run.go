@@ -187,7 +187,8 @@ func (r *run) watch(ctx context.Context) {
 			r.writers.consumed.Store(turns - r.tenants.committed.Load())
 		}
 		if round%60 == 0 {
-			log.Printf("%d committed, about %d consumed", r.writers.committed.Load(), r.writers.consumed.Load())
+			ofTenants := r.tenants.committed.Load()
+			log.Printf("%d committed, about %d consumed", r.writers.committed.Load()+ofTenants, r.writers.consumed.Load()+ofTenants)
 		}
 	}
 }
