@@ -2,6 +2,7 @@ package admin
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -20,6 +21,8 @@ type Result struct {
 	Changed int64 `json:"changed"`
 	// Skipped counts the messages that had moved on since the preview.
 	Skipped int64 `json:"skipped"`
+	// Left says what has become of them, if they are still in the outbox.
+	Left []outboxdb.Fate `json:"left,omitempty"`
 }
 
 // Options adjusts Apply.
@@ -31,40 +34,73 @@ type Options struct {
 }
 
 // Apply carries out a plan in short transactions, beside running relays. Each
-// holds one lane's lock, and so waits for a claim in flight.
+// holds one lane's lock, and so waits for a claim in flight. It leaves alone the
+// messages that have moved on, or that someone has acted on, since the preview.
 func (a *Admin) Apply(ctx context.Context, p *Plan, by outboxdb.Operator, options Options) (Result, error) {
-	if err := by.Check(p.Verb); err != nil {
-		return Result{}, err
-	}
-	destinations := slices.Sorted(maps.Keys(p.targets))
-	w := &work{outbox: a.Outbox, verb: p.Verb, options: options, patience: a.patience}
-	carryOut := w.change
-	if p.Verb == outboxdb.Replay {
-		carryOut = w.replay
-		if err := a.checkReplay(ctx, destinations, options.Rate); err != nil {
-			return Result{}, err
-		}
-	}
-	for _, destination := range destinations {
-		var err error
-		if w.repair, err = a.StartRepair(ctx, p.Verb, destination, p.filter, by); err != nil {
-			return w.result, err
-		}
-		if err := carryOut(ctx, p.targets[destination]); err != nil {
-			return w.result, err
-		}
-	}
-	return w.result, nil
+	w := &work{Admin: a, plan: p, options: options}
+	err := w.run(ctx, outboxdb.Selection{Filter: p.filter}, by)
+	return w.result, err
 }
+
+// ApplyOnce is Apply for a plan in one destination, whose action can then be followed
+// with Outcome. It returns the action's id, also beside an error once there is a record.
+// A repeat, from any process, changes nothing and gets the id of the first.
+func (a *Admin) ApplyOnce(ctx context.Context, p *Plan, by outboxdb.Operator, identity outboxdb.Identity) (action int64, _ Result, _ error) {
+	destination := p.filter.Destination
+	selection := outboxdb.Selection{Filter: p.filter, Identity: identity, Total: p.Total}
+	for _, t := range p.targets[destination][:min(len(p.targets[destination]), outboxdb.MostFollowed)] {
+		selection.Followed = append(selection.Followed, t.ID)
+	}
+	w := &work{Admin: a, plan: p}
+	err := w.run(ctx, selection, by)
+	if errors.Is(err, outboxdb.ErrRepeat) {
+		action, err = a.ActionWith(ctx, p.Verb, destination, identity)
+	} else if w.repair != nil {
+		action = w.repair.Action()
+	}
+	return action, w.result, err
+}
+
+// Destinations returns those that have messages in the plan, in order.
+func (p *Plan) Destinations() []string { return slices.Sorted(maps.Keys(p.targets)) }
 
 // work is a plan being carried out.
 type work struct {
-	outbox   string
-	verb     outboxdb.Verb
-	options  Options
-	patience time.Duration
-	repair   *outboxdb.Repair // in the destination whose turn it is
-	result   Result
+	*Admin
+	plan    *Plan
+	options Options
+	result  Result
+	// These are of the destination whose turn it is.
+	repair  *outboxdb.Repair
+	skipped []string // up to MostFollowed ids
+}
+
+func (w *work) run(ctx context.Context, selection outboxdb.Selection, by outboxdb.Operator) error {
+	p := w.plan
+	if err := by.Check(p.Verb); err != nil {
+		return err
+	}
+	carryOut := w.change
+	if p.Verb == outboxdb.Replay {
+		carryOut = w.replay
+		if err := w.checkReplay(ctx, p.Destinations(), w.options.Rate); err != nil {
+			return err
+		}
+	}
+	for _, destination := range p.Destinations() {
+		w.repair, w.skipped = w.NewRepair(p.Verb, destination, selection, by), nil
+		if err := carryOut(ctx, p.targets[destination]); err != nil {
+			return err
+		}
+		if len(w.skipped) > 0 {
+			fates, err := w.Fates(ctx, destination, w.skipped, p.At)
+			if err != nil {
+				return fmt.Errorf("cannot read what became of the messages that were left alone: %w", err)
+			}
+			w.result.Left = append(w.result.Left, fates...)
+		}
+	}
+	return nil
 }
 
 // change takes targets in seq order.
@@ -75,7 +111,7 @@ func (w *work) change(ctx context.Context, targets []outboxdb.Target) error {
 	}
 	for _, targets := range byLane {
 		// Discarding a key's first row would let the next, also to be discarded, go out.
-		if w.verb == outboxdb.Discard {
+		if w.plan.Verb == outboxdb.Discard {
 			slices.Reverse(targets)
 		}
 		for chunk := range slices.Chunk(targets, chunkRows) {
@@ -87,8 +123,13 @@ func (w *work) change(ctx context.Context, targets []outboxdb.Target) error {
 			if err != nil {
 				return err
 			}
-			w.result.Changed += changed
-			w.result.Skipped += int64(len(chunk)) - changed
+			w.result.Changed += int64(len(changed))
+			w.result.Skipped += int64(len(chunk) - len(changed))
+			for _, t := range chunk {
+				if _, did := slices.BinarySearch(changed, t.Seq); !did && len(w.skipped) < outboxdb.MostFollowed {
+					w.skipped = append(w.skipped, t.ID.String())
+				}
+			}
 			if w.options.Progress != nil {
 				w.options.Progress(w.result)
 			}
@@ -143,14 +184,14 @@ func (w *work) awaitSent(ctx context.Context, chunk []outboxdb.Target) error {
 			return err
 		case dead > 0:
 			return fmt.Errorf("the broker refused %s, now dead; `%s` says why",
-				term.Plural(dead, "replayed message"), Command(w.outbox, "list --status dead"))
+				term.Plural(dead, "replayed message"), Command(w.Outbox, "list --status dead"))
 		case waiting == 0:
 			return nil
 		case waiting < least:
 			least, moved = waiting, time.Now()
 		case time.Since(moved) > w.patience:
 			return fmt.Errorf("%s did not leave within %s, and will go when the relays can send; `%s` says why",
-				term.Plural(waiting, "replayed message"), term.Duration(w.patience), Command(w.outbox, "status"))
+				term.Plural(waiting, "replayed message"), term.Duration(w.patience), Command(w.Outbox, "status"))
 		}
 	}
 }

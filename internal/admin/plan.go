@@ -11,13 +11,11 @@ import (
 	"strings"
 	"time"
 
-	"github.com/google/uuid"
-
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
-// maxPlan bounds the messages of one action, at 32 bytes of memory each.
+// maxPlan bounds the messages of one action, at 40 bytes of memory each.
 const maxPlan = 1_000_000
 
 // Plan is what an action would change. Apply changes these messages and no others.
@@ -39,12 +37,12 @@ type Plan struct {
 	groups  grouping
 }
 
-// Fingerprint is the same for two plans only if they have the same messages.
+// Fingerprint is the same for two plans only if they have the same messages, and nobody has acted on one in between.
 func (p *Plan) Fingerprint() string {
 	hash := sha256.New()
 	for _, destination := range slices.Sorted(maps.Keys(p.targets)) {
 		for _, t := range p.targets[destination] {
-			_, _ = fmt.Fprintln(hash, t.ID, t.Seq)
+			_, _ = fmt.Fprintln(hash, t.ID, t.Seq, t.Actions, t.Dead)
 		}
 	}
 	return hex.EncodeToString(hash.Sum(nil))
@@ -137,7 +135,7 @@ func (p *Plan) add(m *outboxdb.Message) bool {
 		return false
 	}
 	if p.Total++; p.Total <= maxPlan {
-		p.targets[m.Destination] = append(p.targets[m.Destination], outboxdb.Target{ID: uuid.MustParse(m.ID), Seq: m.Seq, Lane: m.Lane})
+		p.targets[m.Destination] = append(p.targets[m.Destination], m.Target())
 	}
 	age, _ := slices.BinarySearch(ageLimits, p.At.Sub(m.Time))
 	p.Ages[age].Messages++

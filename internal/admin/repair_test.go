@@ -81,7 +81,12 @@ func (r *rig) inFlight(act func()) {
 func TestDiscardDoesNotCallASentMessageDiscarded(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
-	r.inFlight(func() { assert.Equal(t, Result{Skipped: 1}, r.do(Discard, Filter{Statuses: []string{"pending"}})) })
+	r.inFlight(func() {
+		if result := r.do(Discard, Filter{Statuses: []string{"pending"}}); assert.Len(t, result.Left, 1) {
+			assert.Zero(t, result.Changed)
+			assert.Equal(t, "Too late for 1 message: sent before the discard.", Tell(Discard, result.Left[0]))
+		}
+	})
 	r.awaitRows(1, `status = 'sent' AND action_ids IS NULL`)
 }
 
@@ -122,7 +127,7 @@ func TestApplyChangesOnlyWhatWasPreviewedAndStillQualifies(t *testing.T) {
 	r.exec(`UPDATE outbox.messages SET seq = DEFAULT WHERE topic = 'reused'`)
 	result, err := r.Apply(t.Context(), plan, ann, Options{})
 	require.NoError(t, err)
-	assert.Equal(t, Result{Changed: 1, Skipped: 2}, result)
+	assert.Equal(t, []int64{1, 2}, []int64{result.Changed, result.Skipped})
 	r.awaitRows(1, `(status = 'retrying' OR action_ids IS NOT NULL)`)
 	r.awaitRows(1, `status = 'retrying' AND topic = 'stays'`)
 }

@@ -49,6 +49,8 @@ type Action struct {
 	Reason string    `json:"reason"`
 }
 
+const actionColumns = `at, action, actor, role, coalesce(reason, '')`
+
 func (a *Action) fields() []any { return []any{instant{&a.At}, &a.Verb, &a.Actor, &a.Role, &a.Reason} }
 
 // By says who did it, and why.
@@ -71,7 +73,6 @@ func queuePause(b *pgx.Batch, destination string, paused **Action) {
 		action.fields(), func() { *paused = action })
 }
 
-// Of two pauses at once, both go on record and the first stands.
 const pauseSQL = `
 	WITH action AS (
 		INSERT INTO outbox.actions (destination, action, actor, reason)
@@ -94,7 +95,7 @@ func (s Store) Pause(ctx context.Context, destination string, by Operator) (chan
 	// next claim of a relay that has not seen the pause. Each lane has its own
 	// transaction, since relays need the locks of the others to finish.
 	for lane := range Lanes {
-		err := s.write(ctx, func(b *pgx.Batch) {
+		err := s.operate(ctx, func(b *pgx.Batch) {
 			s.db.waitForLane(b, destination, lane)
 			b.Queue(`UPDATE outbox.lanes SET generation = generation + 1 WHERE destination = $1 AND lane = $2`, destination, lane)
 		})
@@ -121,11 +122,22 @@ func (s Store) toggle(ctx context.Context, sql, destination string, by Operator)
 	if err := cmp.Or(CheckText(destination), by.Check("")); err != nil {
 		return false, err
 	}
-	err = s.write(ctx, func(b *pgx.Batch) {
+	err = s.operate(ctx, func(b *pgx.Batch) {
+		s.db.takeTurn(b, "pause "+destination)
 		oneRow(b.Queue(sql, destination, by.Name, by.Reason), &changed)
 		s.db.ring(b)
 	})
 	return changed && err == nil, err
+}
+
+// Resumed returns the action that ended the destination's last pause, or nil if that is long ago.
+func (s Store) Resumed(ctx context.Context, destination string) (resumed *Action, err error) {
+	err = s.read(ctx, func(b *pgx.Batch) {
+		var a Action
+		eachRow(b.Queue(`SELECT `+actionColumns+` FROM (SELECT * FROM outbox.actions ORDER BY id DESC LIMIT 1000) latest
+			WHERE destination = $1 AND action = 'resume' ORDER BY id DESC LIMIT 1`, destination), a.fields(), func() { resumed = &a })
+	})
+	return resumed, err
 }
 
 // Paused returns the pause that a destination is under, or nil.

@@ -44,17 +44,18 @@ type Message struct {
 	DeliverAt time.Time `json:"deliver_at,omitzero"`
 	ExpiresAt time.Time `json:"expires_at,omitzero"`
 
-	Lane int `json:"-"`
+	Lane    int   `json:"-"`
+	Actions int32 `json:"-"` // how many operators' actions have changed it
 	// Reason is the start of LastError, with long numbers written as N.
 	Reason string `json:"-"`
 }
 
 const messageColumns = `id, destination, seq, status, topic, key, size, attempts, replays, coalesce(last_error, '') AS last_error, ` +
-	timeSQL + ` AS time, created_at, sent_at, deliver_at, expires_at, lane, ` + reasonSQL + ` AS reason`
+	timeSQL + ` AS time, created_at, sent_at, deliver_at, expires_at, lane, coalesce(cardinality(action_ids), 0) AS actions, ` + reasonSQL + ` AS reason`
 
 func (m *Message) fields() []any {
 	return []any{&m.ID, &m.Destination, &m.Seq, &m.Status, &m.Topic, &m.Key, &m.Size, &m.Attempts, &m.Replays, &m.LastError,
-		instant{&m.Time}, instant{&m.CreatedAt}, instant{&m.SentAt}, instant{&m.DeliverAt}, instant{&m.ExpiresAt}, &m.Lane, &m.Reason}
+		instant{&m.Time}, instant{&m.CreatedAt}, instant{&m.SentAt}, instant{&m.DeliverAt}, instant{&m.ExpiresAt}, &m.Lane, &m.Actions, &m.Reason}
 }
 
 // PostgreSQL has infinities and years that JSON cannot write. These stand in.

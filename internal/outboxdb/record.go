@@ -80,7 +80,7 @@ func (s Store) Records(ctx context.Context, id, destination string) ([]Record, e
 func (r *Record) queueContext(b *pgx.Batch) {
 	m := &r.Message
 	var action Action
-	eachRow(b.Queue(`SELECT at, action, actor, role, coalesce(reason, '') FROM outbox.actions WHERE id = ANY ($1) ORDER BY id`, r.actionIDs),
+	eachRow(b.Queue(`SELECT `+actionColumns+` FROM outbox.actions WHERE id = ANY ($1) ORDER BY id`, r.actionIDs),
 		action.fields(), func() { r.Actions = append(r.Actions, action) })
 	if m.Key == nil {
 		return

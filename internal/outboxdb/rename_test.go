@@ -105,9 +105,12 @@ func TestAnOperatorWorksInARenamedSchema(t *testing.T) {
 	for verb, status := range map[Verb]string{Retry: "dead", Discard: "held", Replay: "sent"} {
 		f := Filter{Key: &status, Statuses: []string{status}}
 		m := must(s.List(ctx, f, "", 0))(t).Messages[0]
-		targets := []Target{{uuid.MustParse(m.ID), m.Seq, m.Lane}}
-		repair := must(s.StartRepair(ctx, verb, "default", f, ann))(t)
-		assert.EqualValues(t, 1, must(repair.Change(ctx, targets))(t), verb)
+		targets := []Target{m.Target()}
+		repair := s.NewRepair(verb, "default", Selection{Filter: f, Identity: Identity{Seen: status}, Total: 2, Followed: []uuid.UUID{targets[0].ID}}, ann)
+		assert.Len(t, must(repair.Change(ctx, targets))(t), 1, verb)
+		assert.Equal(t, repair.Action(), must(s.ActionWith(ctx, verb, "default", Identity{Seen: status}))(t))
+		assert.Equal(t, m.ID, must(s.Outcome(ctx, "default", repair.Action()))(t).Fates[0].Example)
+		assert.Equal(t, verb, must(s.ActionsSince(ctx, "default", time.Time{}))(t)[0].Verb)
 		_, _, err := repair.Unsent(ctx, targets)
 		require.NoError(t, err)
 		assert.Equal(t, verb, must(s.Records(ctx, m.ID, ""))(t)[0].Actions[0].Verb)

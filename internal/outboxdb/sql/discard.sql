@@ -10,7 +10,8 @@ changed AS (
     WHERE destination || '' = $1 AND status || '' = 'held' AND id = ANY (ARRAY(
         SELECT first.id FROM (SELECT lane, key, min(seq) AS first FROM changed GROUP BY lane, key) k, LATERAL (
             SELECT id FROM outbox.messages
-            WHERE destination = $1 AND lane = k.lane AND status = 'held' AND key = k.key AND seq > k.first AND seq <> ALL ($3::bigint[])
+            WHERE destination = $1 AND lane = k.lane AND status = 'held' AND key = k.key AND seq > k.first
+              AND seq <> ALL (ARRAY(SELECT seq FROM changed))
             ORDER BY seq LIMIT 1) first))
     RETURNING lane, seq
 ), reopened AS ({{reopen}})
