@@ -42,11 +42,12 @@ func (e *exam) schema(ctx context.Context, x outboxdb.Exam) error {
 	}
 	for _, trigger := range schema.DisabledTriggers {
 		e.warn("ALTER TABLE "+e.table()+" ENABLE ALWAYS TRIGGER "+trigger+";", "the trigger %s is disabled, so %s", trigger, map[string]string{
-			"admit":    "rows are not checked and deliver_at is ignored",
-			`"~admit"`: "writers' inserts fail",
-			"derive":   "a row whose key is changed stays in the wrong lane",
-			"revive":   "a status that is set by hand can strand a row, or lose its place",
-			"doorbell": "writers wake no relay",
+			"admit":       "rows are not checked and deliver_at is ignored",
+			`"~admit"`:    "writers' inserts fail",
+			"derive":      "a row whose key is changed stays in the wrong lane",
+			"revive":      "a status that is set by hand can strand a row, or lose its place",
+			"doorbell":    "writers wake no relay",
+			"keep_erased": "an erased message can be made to send by hand",
 		}[trigger])
 	}
 	e.fine("version %d", schema.Version)

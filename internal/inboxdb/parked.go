@@ -116,7 +116,7 @@ func (s Store) Get(ctx context.Context, id int64) (Message, error) {
 
 // Record is one thing that the inbox knows of a message.
 type Record struct {
-	Step                    string // processed, parked, or expired: claims up to At are gone
+	Step                    string // processed, parked, erased (At means nothing), or expired: claims up to At are gone
 	At                      time.Time
 	Consumer, Reason, Error string
 }

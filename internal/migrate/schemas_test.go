@@ -168,7 +168,7 @@ func TestACopyIsRefusedUntilItIsRebound(t *testing.T) {
 		in := strings.NewReplacer("~", pgx.Identifier{schema}.Sanitize()).Replace
 		mustExec(t, conn, in(`SELECT ~.enqueue('t', '1'::json); UPDATE ~.messages SET status = 'dead'; UPDATE ~.messages SET status = 'pending'`))
 		assert.Equal(t, "2", text(t, conn, in(`SELECT count(*) FROM ~.messages WHERE status = 'retrying'`)), schema)
-		assert.Equal(t, "O A D A A", text(t, conn, `SELECT string_agg(tgenabled::text, ' ' ORDER BY tgname) FROM pg_trigger
+		assert.Equal(t, "O A D A A A", text(t, conn, `SELECT string_agg(tgenabled::text, ' ' ORDER BY tgname) FROM pg_trigger
 			WHERE tgrelid = (`+pgschema.RegName(schema)+` || '.messages')::regclass`), schema)
 		namespace, err := Namespace(t.Context(), conn, schema)
 		require.NoError(t, err)

@@ -69,7 +69,7 @@ func (x Exam) Schema(ctx context.Context) (Schema, error) {
 	return pgx.CollectOneRow(x.query(ctx, `
 		SELECT $1::bigint, seqcache, ARRAY(
 			SELECT quote_ident(tgname) FROM pg_trigger WHERE tgrelid = 'outbox.messages'::regclass
-			AND tgname IN ('admit', '~admit', 'derive', 'revive', 'doorbell') AND tgenabled IN ('D', 'R') ORDER BY tgname)
+			AND tgname IN ('admit', '~admit', 'derive', 'revive', 'doorbell', 'keep_erased') AND tgenabled IN ('D', 'R') ORDER BY tgname)
 		FROM pg_sequence WHERE seqrelid = 'outbox.messages_seq_seq'::regclass`, version), pgx.RowToStructByPos[Schema])
 }
 

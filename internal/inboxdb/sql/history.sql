@@ -2,7 +2,8 @@
 -- Times are kept within the years that JSON can write.
 SELECT step, least(greatest(at, '0001-01-02 00:00Z'), '9999-12-31 00:00Z'), consumer, reason, error
 FROM (
-    (SELECT 'processed' AS step, claimed_at AS at, consumer, '' AS reason, '' AS error
+    (SELECT CASE claimed_at WHEN inbox.erased_time() THEN 'erased' ELSE 'processed' END AS step,
+            claimed_at AS at, consumer, '' AS reason, '' AS error
      FROM inbox.claims WHERE message_id = $1 ORDER BY consumer LIMIT 1000)
     UNION ALL
     (SELECT 'parked', parked_at, consumer, reason, coalesce(error, '')

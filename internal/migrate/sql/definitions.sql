@@ -2,7 +2,8 @@
 -- is in the schema $2. derive_id names no schema, and is left alone because it holds the namespace.
 SELECT string_agg(sql, E';\n' ORDER BY step, oid) FROM (
     SELECT 1, oid, pg_get_functiondef(oid)
-                   || CASE WHEN prosecdef THEN format('; REVOKE EXECUTE ON FUNCTION %s FROM PUBLIC', oid::regprocedure) ELSE '' END
+                   || CASE WHEN prosecdef AND NOT has_function_privilege('public', oid, 'EXECUTE')
+                           THEN format('; REVOKE EXECUTE ON FUNCTION %s FROM PUBLIC', oid::regprocedure) ELSE '' END
     FROM pg_proc WHERE pronamespace = quote_ident($1)::regnamespace AND proname <> 'derive_id'
     UNION ALL
     SELECT 2, t.oid, format('CREATE OR REPLACE %s; ALTER TABLE %I.%I %s TRIGGER %I', substr(pg_get_triggerdef(t.oid), 8), $1, relname,

@@ -16,5 +16,5 @@ SELECT coalesce((SELECT string_agg(name, ' ' ORDER BY name) FROM tables WHERE oi
                AND strpos(prosrc, 'advisory_xact_lock') > 0 AND strpos(prosrc, $3::text) = 0)
        OR EXISTS (SELECT FROM home, pg_catalog.pg_trigger,
                       LATERAL (SELECT proname, pronamespace FROM pg_catalog.pg_proc WHERE oid = tgfoid OFFSET 0) p
-                  WHERE tgrelid = (SELECT oid FROM tables WHERE name = 'messages') AND tgname IN ('admit', '~admit', 'derive', 'revive', 'doorbell')
-                    AND proname IN ('admit', 'derive', 'revive', 'ring') AND pronamespace <> home.oid)
+                  WHERE tgrelid = (SELECT oid FROM tables WHERE name = 'messages') AND tgname IN ('admit', '~admit', 'derive', 'revive', 'doorbell', 'keep_erased')
+                    AND proname IN ('admit', 'derive', 'revive', 'ring', 'keep_erased') AND pronamespace <> home.oid)

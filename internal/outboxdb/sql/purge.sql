@@ -4,6 +4,8 @@ WITH chosen AS (
     SELECT ctid AS place, id FROM outbox.messages
     WHERE destination = $1 AND status IN ('sent', 'discarded', 'expired', 'unconfirmed')
       AND coalesce(sent_at, closed_at, created_at) BETWEEN coalesce($2::timestamptz, '-infinity') AND now() - $3::interval
+      -- Where nothing is retained, an erased row still stops repeats of its dedup_key for a week.
+      AND ($3::interval = '0' AND erased_at > now() - interval '7 days') IS NOT TRUE
       AND current_setting('relay.turn')::boolean
     ORDER BY coalesce(sent_at, closed_at, created_at) LIMIT $4::int
 ), gone AS (

@@ -12,7 +12,7 @@ SELECT topic, coalesce(exchange, ''), status, count(*), coalesce(min(left(last_e
         SELECT topic, exchange, status, last_error FROM outbox.messages
         WHERE destination = $1 AND status = 'scheduled' ORDER BY deliver_at LIMIT 500)
     UNION ALL (
-        SELECT topic, exchange, status, last_error FROM outbox.messages
+        SELECT topic, exchange, CASE WHEN erased_at IS NULL THEN status ELSE 'discarded' END, last_error FROM outbox.messages
         WHERE destination = $1 AND {{is_final}}
         ORDER BY coalesce(sent_at, closed_at, created_at) DESC LIMIT 1000)
 ) sample
