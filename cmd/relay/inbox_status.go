@@ -81,7 +81,10 @@ func withStatusOfOne(ctx context.Context, t *target, destination string, show fu
 		} else if s.Overview, err = o.Status(ctx, destination); err == nil && destination == "" {
 			s.Inbox, err = readInbox(ctx, own)
 		}
-		return s, err
+		if err != nil {
+			return s, err
+		}
+		return s, s.Watch(ctx)
 	})
 }
 

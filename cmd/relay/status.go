@@ -8,6 +8,7 @@ import (
 	"io"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -119,10 +120,16 @@ func flowRow(s admin.Status) []any {
 	} else if s.Counts["pending"].N > 0 {
 		drain = seconds(*s.DrainSeconds)
 	}
-	return []any{
-		term.Word(s.Destination), stateOf(s), s.Relays, s.Backlog, oldest,
-		rateText(s.InPerSecond, s.RatesEstimated), rateText(s.OutPerSecond, s.RatesEstimated), drain, s.BlockedKeys,
+	in, out := rateText(s.InPerSecond, s.RatesEstimated), rateText(s.OutPerSecond, s.RatesEstimated)
+	if isUntraced(s) {
+		in, out = "", ""
 	}
+	return []any{term.Word(s.Destination), stateOf(s), s.Relays, s.Backlog, oldest, in, out, drain, s.BlockedKeys}
+}
+
+// isUntraced reports whether a relay keeps up without leaving rows, so that a rate of 0 might be false.
+func isUntraced(s admin.Status) bool {
+	return s.Relays > 0 && s.Paused == nil && s.LastSentAt.IsZero() && s.OutPerSecond == 0 && s.Flow.Oldest < time.Second
 }
 
 // printDetails follows the table of flowRows.
@@ -130,6 +137,9 @@ func printDetails(w io.Writer, overview *admin.Overview, withCounts bool) {
 	inexact := withCounts && printCounts(w, overview.Destinations)
 	if inexact || slices.ContainsFunc(overview.Destinations, func(s admin.Status) bool { return s.RatesEstimated || s.BlockedKeys.Capped }) {
 		fmt.Fprint(w, "\n~ is an estimate, and + is where counting stopped.\n")
+	}
+	if slices.ContainsFunc(overview.Destinations, isUntraced) {
+		fmt.Fprint(w, "\nA rate is - where no sent row is kept to show it, as with RELAY_RETENTION=none.\n")
 	}
 	if overview.More {
 		fmt.Fprint(w, "\nThere are more destinations: name one with --destination.\n")
@@ -139,7 +149,7 @@ func printDetails(w io.Writer, overview *admin.Overview, withCounts bool) {
 		printProblems(w, owner, s.Problems)
 		if isWaiting(s) {
 			fmt.Fprintf(w, "\n? %s: messages are pending, and nothing was sent in the last %s\n"+
-				"  Next: if this lasts, the relay's /readyz names the cause; `%s` tests the broker\n", owner, quietAfter, admin.Command(s.Outbox, "doctor"))
+				"  Next: if this lasts, the relay's /readyz names the cause; `%s` tests the broker\n", owner, admin.QuietAfter, admin.Command(s.Outbox, "doctor"))
 		}
 	}
 }
@@ -167,13 +177,7 @@ func printProblems(w io.Writer, owner string, problems []admin.Problem) {
 	}
 }
 
-// quietAfter is too soon to call a destination stalled, and too late to call it ok.
-const quietAfter = 5 * time.Second
-
-func isWaiting(s admin.Status) bool {
-	return len(s.Problems) == 0 && s.Counts["pending"].N > 0 &&
-		s.OldestSeconds >= quietAfter.Seconds() && s.At.Sub(s.LastSentAt) >= quietAfter
-}
+func isWaiting(s admin.Status) bool { return len(s.Problems) == 0 && s.Flow.Quiet() }
 
 func stateOf(s admin.Status) string {
 	switch {
@@ -181,12 +185,13 @@ func stateOf(s admin.Status) string {
 		return "waiting"
 	case len(s.Problems) == 0:
 		return "ok"
+	case s.Problems[0].Kind == "dead":
+		return "DEAD LETTERS"
 	}
-	return map[string]string{
-		"never_served": "NEVER SERVED", "no_relay": "NO RELAY", "stalled": "STALLED", "paused": "PAUSED",
-		"dead": "DEAD LETTERS", "retrying": "RETRYING", "halted": "HALTED", "hidden_rows": "HIDDEN ROWS",
-	}[s.Problems[0].Kind]
+	return kindState(s.Problems[0].Kind)
 }
+
+func kindState(kind string) string { return strings.ToUpper(strings.ReplaceAll(kind, "_", " ")) }
 
 func seconds(s float64) string {
 	const century = 100 * 365 * 24 * 3600 // a Duration holds under three

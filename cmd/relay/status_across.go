@@ -22,6 +22,9 @@ func readStatusAcross(ctx context.Context, t *target, destination string) (s dat
 	all := admin.NewAcross(found, t.connections)
 	if s.Overview, err = all.Status(ctx, destination); err == nil && len(s.Destinations) == 0 {
 		err = checkDestinationAcross(ctx, all, destination)
+	} else if err == nil {
+		err = s.Watch(ctx)
+		slices.SortStableFunc(s.Destinations, admin.WorstFirst)
 	}
 	closeAll()
 	s.Outboxes, s.Unread = all.Read(), all.Unread
@@ -102,7 +105,7 @@ func printStatusAcross(w io.Writer, s databaseStatus) {
 	printDetails(w, &shown, len(shown.Destinations) > 0 && (s.all || len(listed) == 1))
 }
 
-func unreadState(u admin.Unread) string { return strings.ToUpper(strings.ReplaceAll(u.Kind, "_", " ")) }
+func unreadState(u admin.Unread) string { return kindState(u.Kind) }
 
 // printIncomplete ends the answer of list or trace.
 func printIncomplete(w io.Writer, unread []admin.Unread) {

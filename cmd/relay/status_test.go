@@ -33,7 +33,8 @@ func TestAnOutageIsNotOkInItsFirstMinute(t *testing.T) {
 	show := func(oldestSeconds float64, lastSent time.Duration) string {
 		var out strings.Builder
 		printStatus(&out, &admin.Overview{At: now, Destinations: []admin.Status{{
-			At: now, Destination: "default", Counts: map[string]outboxdb.Count{"pending": {N: 2}}, OldestSeconds: oldestSeconds, LastSentAt: now.Add(-lastSent),
+			At: now, Destination: "default", Counts: map[string]outboxdb.Count{"pending": {N: 2}},
+			Flow: admin.Flow{Oldest: time.Duration(oldestSeconds * float64(time.Second)), Still: lastSent},
 		}}})
 		return out.String()
 	}

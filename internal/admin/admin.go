@@ -22,6 +22,7 @@ type Admin struct {
 	Outbox string
 	// patience is how long a replay waits for a chunk that does not move.
 	patience time.Duration
+	watches  watches
 }
 
 // New does not connect. Each call uses one connection at a time.

@@ -44,7 +44,7 @@ func consumerProblems(b inboxdb.Backlog) []Problem {
 			fmt.Sprintf("%s being retried; the oldest as %s", term.Plural(b.Retrying, "message"), firstLine(b.RetryingError)),
 			"they go on by themselves once the cause is mended; see them with " + list + " --state retrying`"})
 	}
-	if waited := time.Duration(b.OldestWaitingSeconds * float64(time.Second)); waited >= stalledAfter {
+	if waited := time.Duration(b.OldestWaitingSeconds * float64(time.Second)); waited >= TooLong {
 		problems = append(problems, Problem{"stalled",
 			fmt.Sprintf("%s waiting, the oldest for %s", term.Plural(b.Waiting, "message"), term.Duration(waited)),
 			"start a worker under exactly this name, or more of them; a receiver stops reading at RELAY_MAX_WAITING"})

@@ -2,6 +2,7 @@ package admin
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
@@ -35,4 +36,29 @@ func retryProblems(outbox, destination string, m *outboxdb.Measure) (problems []
 			"these never die, so mend the cause that " + list + " names"})
 	}
 	return problems
+}
+
+// startRelay names both variables, since the relays' settings are not known here.
+func startRelay(destination string) string {
+	return "start `relay run` with " + term.Word(destination) + " in RELAY_DESTINATION or RELAY_DESTINATIONS"
+}
+
+// lagProblems tells of a backlog that is old or growing, unless another problem explains it.
+func (s *Status) lagProblems() []Problem {
+	explains := func(p Problem) bool {
+		return slices.Contains([]string{"halted", "stalled", "no_relay", "never_served", "paused"}, p.Kind)
+	}
+	if !s.Flow.Behind() || slices.ContainsFunc(s.Problems, explains) {
+		return nil
+	}
+	p := Problem{"behind", "a message has waited " + term.Duration(s.Flow.Oldest),
+		"if it does not drain, check RELAY_RATE_LIMIT and RELAY_WORKERS; `" + Command(s.Outbox, "doctor") + "` tests the database and the broker"}
+	if s.Flow.Quiet() {
+		p.Text += " while nothing is being sent"
+		p.Next = "the relay's /readyz names the cause; `" + Command(s.Outbox, "doctor") + "` tests the broker"
+	}
+	if s.Flow.Growing() {
+		p.Text = "the backlog is growing, and " + p.Text
+	}
+	return []Problem{p}
 }

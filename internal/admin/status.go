@@ -11,9 +11,6 @@ import (
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
-// stalledAfter is how long pending rows may wait while nothing is sent.
-const stalledAfter = time.Minute
-
 // Overview is the state of every destination, or of one.
 type Overview struct {
 	At           time.Time `json:"at"` // by the database's clock
@@ -32,7 +29,7 @@ type Status struct {
 	// OldestSeconds is the age of the oldest of them that was counted.
 	OldestSeconds float64 `json:"oldest_seconds"`
 	// The rates cover the last minute at most, and come from the rows that are
-	// still in the table.
+	// still in the table, or else from watching the pending ones.
 	InPerSecond    float64 `json:"in_per_second"`
 	OutPerSecond   float64 `json:"out_per_second"`
 	RatesEstimated bool    `json:"rates_estimated"`
@@ -43,20 +40,23 @@ type Status struct {
 
 	outboxdb.Service
 	Problems []Problem `json:"problems"`
+	Flow     Flow      `json:"-"`
 
-	oldestPending time.Duration
+	admin      *Admin // to look again
+	unsure     bool   // only that can tell whether it moves
+	seenMoving bool
 }
 
 // Problem is something about a destination that needs an operator.
 type Problem struct {
-	// Kind is never_served, no_relay, paused, stalled, dead, retrying, halted, hidden_rows, no_route or pushed_back.
+	// Kind is never_served, no_relay, paused, stalled, behind, dead, retrying, halted, hidden_rows, no_route or pushed_back.
 	Kind string `json:"kind"`
 	Text string `json:"text"`
 	Next string `json:"next"` // what to do
 }
 
 // gravity lists the kinds of problem, the least grave first.
-var gravity = []string{"retrying", "pushed_back", "no_route", "paused", "hidden_rows", "dead", "never_served", "no_relay", "stalled", "halted"}
+var gravity = []string{"behind", "retrying", "pushed_back", "no_route", "paused", "hidden_rows", "dead", "never_served", "no_relay", "stalled", "halted"}
 
 // WorstFirst orders by the gravest problem, then by the longest wait, then by traffic.
 func WorstFirst(x, y Status) int {
@@ -93,26 +93,27 @@ func (a *Admin) Status(ctx context.Context, destination string) (*Overview, erro
 	}
 	overview.At = now
 	for i, name := range names {
-		s := newStatus(name, &measures[i])
-		s.Outbox, s.At = a.Outbox, now
+		s := a.newStatus(name, now, &measures[i])
 		s.findProblems(now, served)
 		hazards := hazardProblems(measures[i].Hazards)
 		if looksEmpty && len(hazards) == 0 {
 			break
 		}
 		s.Problems = append(append(hazards, s.Problems...), retryProblems(a.Outbox, name, &measures[i])...)
+		s.Problems = append(s.Problems, s.lagProblems()...)
 		overview.Destinations = append(overview.Destinations, s)
 	}
 	return overview, nil
 }
 
-func newStatus(destination string, m *outboxdb.Measure) Status {
+func (a *Admin) newStatus(destination string, now time.Time, m *outboxdb.Measure) Status {
 	pending, retrying, held := m.Counts["pending"], m.Counts["retrying"], m.Counts["held"]
 	s := Status{
+		At: now, Outbox: a.Outbox, admin: a,
 		Destination: destination, Counts: m.Counts, LastSentAt: m.LastSent, BlockedKeys: m.BlockedKeys, Service: m.Service,
 		Backlog:       outboxdb.Count{N: pending.N + retrying.N + held.N, Capped: retrying.Capped || held.Capped, Estimated: pending.Estimated},
 		OldestSeconds: max(m.Waited["pending"], m.Waited["retrying"], m.Waited["held"]).Seconds(),
-		InPerSecond:   m.UnfinishedRate, oldestPending: m.Waited["pending"],
+		InPerSecond:   m.UnfinishedRate,
 	}
 	s.RatesEstimated = pending.Estimated || slices.ContainsFunc(outboxdb.Unfinished, func(status string) bool { return m.Counts[status].Capped })
 	if m.Window > 0 {
@@ -120,11 +121,12 @@ func newStatus(destination string, m *outboxdb.Measure) Status {
 		s.OutPerSecond = float64(m.Sent) / m.Window.Seconds()
 		s.RatesEstimated = s.RatesEstimated || m.Window < time.Minute
 	}
+	s.judgeFlow(m, a.watches.add(destination, now, m.Pending))
 	switch net := s.OutPerSecond - s.InPerSecond; {
 	case pending.N == 0:
 		s.DrainSeconds = new(0.0)
-	case s.Paused != nil:
-	case s.oldestPending < time.Second && float64(pending.N) <= s.OutPerSecond:
+	case s.Paused != nil, s.Flow.Quiet(): // the rates lag behind an outage
+	case s.Flow.Oldest < time.Second && (float64(pending.N) <= s.OutPerSecond || !m.Retained && s.Relays > 0):
 		s.DrainSeconds = new(0.0) // it keeps up, so net is only noise
 	case net > 0:
 		s.DrainSeconds = new(float64(pending.N) / net)
@@ -140,19 +142,19 @@ func (s *Status) findProblems(now time.Time, served []string) {
 	name := term.Word(s.Destination)
 	waiting := s.Backlog.N+s.Counts["scheduled"].N > 0
 	// A pooler can hide a relay's name, but not its work.
-	sending := now.Sub(s.LastSentAt) < stalledAfter
+	sending := s.Flow.Still < TooLong
 	switch {
 	case !s.EverServed && s.Relays == 0 && (waiting || s.Counts["sent"].N+s.Counts["discarded"].N == 0):
-		next := "start one with RELAY_DESTINATION=" + name + ", or correct the writer"
+		next := startRelay(s.Destination) + ", or correct the writer"
 		if nearest := Nearest(s.Destination, served); nearest != "" {
-			next = "is it a misspelling of " + term.Word(nearest) + "? If not, start a relay with RELAY_DESTINATION=" + name
+			next = "is it a misspelling of " + term.Word(nearest) + "? If not, " + startRelay(s.Destination)
 		}
 		add("never_served", next, "no relay has ever served this destination")
-	case s.Relays == 0 && waiting && (!sending || s.oldestPending >= stalledAfter/6):
-		add("no_relay", "start `relay run` with RELAY_DESTINATION="+name, "messages wait, and no relay is connected")
-	case s.Paused == nil && s.oldestPending >= stalledAfter && !sending:
+	case s.Relays == 0 && waiting && (!sending || s.Flow.Oldest >= growingAfter && !s.seenMoving):
+		add("no_relay", startRelay(s.Destination), "messages wait, and no relay is connected")
+	case s.Paused == nil && s.Flow.Stalled():
 		add("stalled", "the relay's /readyz names the cause; `"+Command(s.Outbox, "doctor")+"` tests the broker",
-			"nothing was sent in the last minute, and a message has waited %s", term.Duration(s.oldestPending))
+			"nothing is being sent, and a message has waited %s", term.Duration(s.Flow.Oldest))
 	}
 	if s.Paused != nil {
 		add("paused", Command(s.Outbox, "resume --destination "+name), "paused %s ago %s", term.Duration(now.Sub(s.Paused.At)), s.Paused.By())

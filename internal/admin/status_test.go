@@ -24,7 +24,7 @@ func TestStatusSaysWhichFiguresAreNotExact(t *testing.T) {
 	assert.Equal(t, "~2,000", s.Counts["pending"].String())
 	assert.Equal(t, "10,000+", s.Counts["held"].String())
 	assert.Equal(t, "3", s.Counts["dead"].String())
-	assert.Equal(t, "~12,000", s.Counts["sent"].String())
+	assert.Equal(t, "10,000+", s.Counts["sent"].String())
 	assert.Equal(t, "1", s.BlockedKeys.String())
 	assert.True(t, s.RatesEstimated)
 }

@@ -123,7 +123,7 @@ func (t *Trace) whyUnconfirmed() (why, next string) {
 	case m.Status == "scheduled" && m.DeliverAt.After(t.Now):
 		return "it is not due until " + term.Time(m.DeliverAt), ""
 	case t.Relays == 0:
-		return "no relay is connected for its destination", "start `relay run` with RELAY_DESTINATION=" + term.Word(m.Destination)
+		return "no relay is connected for its destination", startRelay(m.Destination)
 	case m.Status == "retrying" && t.RouteDeadline.After(t.Now):
 		return "it waits for its missing route, until " + term.Time(t.RouteDeadline), "create the route, and the relay sends it within seconds"
 	case m.Status == "retrying":

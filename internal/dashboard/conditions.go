@@ -5,8 +5,8 @@ import (
 	"errors"
 	"slices"
 	"strings"
-	"time"
 
+	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/engine"
 	"github.com/outboxrelay/outbox-relay/internal/migrate"
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
@@ -49,9 +49,6 @@ func (h health) Tone() string {
 	}
 	return "good"
 }
-
-// tooLong is the wait that makes a place behind, or stalled if nothing moves for as long.
-const tooLong = time.Minute
 
 // condition is one thing that holds of a place.
 type condition struct {
@@ -105,7 +102,7 @@ func outageOf(s engine.State, unready error) (c condition, found bool) {
 }
 
 // conditions lists all that holds of a place, the worst first. It has at least one.
-func conditions(e Engine, b outboxdb.Backlog, unmeasured error, still time.Duration) []condition {
+func conditions(e Engine, b outboxdb.Backlog, unmeasured error, flow admin.Flow) []condition {
 	s, all := e.State(), []condition{{Health: healthy}}
 	add := func(holds bool, h health, cause string) {
 		if holds {
@@ -122,10 +119,12 @@ func conditions(e Engine, b outboxdb.Backlog, unmeasured error, still time.Durat
 		add(true, starting, "Its backlog has not been measured yet.")
 	case unmeasured != nil:
 		all = append(all, because(stalled, "Its backlog cannot be measured.", unmeasured))
-	case s.Paused || b.OldestPending < tooLong:
-	case still >= tooLong:
+	case s.Paused:
+	case flow.Stalled():
 		add(true, stalled, "Messages wait, and none has been sent for a minute.")
-	default:
+	case flow.Growing():
+		add(true, behind, "Its backlog is growing.")
+	case flow.Behind():
 		add(true, behind, "A message has waited over a minute.")
 	}
 	add(b.Rows["dead"] > 0, deadLetters, "They wait for an operator to retry or discard them.")

@@ -4,6 +4,7 @@ package dashboard
 
 import (
 	"embed"
+	"io/fs"
 	"log/slog"
 	"net/http"
 	"sync"
@@ -80,9 +81,11 @@ func (d *Dashboard) pages() map[string]pageFunc {
 // addresses, so a proxy can put them under any path.
 func (d *Dashboard) handler(top frame, pages map[string]pageFunc) http.Handler {
 	mux := http.NewServeMux()
-	mux.HandleFunc("GET /static/{name}", func(w http.ResponseWriter, r *http.Request) {
-		http.ServeFileFS(w, r, files, "static/"+r.PathValue("name"))
-	})
+	static, _ := fs.Glob(files, "static/*")
+	for _, name := range static {
+		mux.Handle("GET /"+name, http.FileServerFS(files))
+	}
+	mux.Handle("GET /", d.serve(top, lost))
 	pages["GET /signin"], pages["POST /signin"], pages["POST /signout"] = d.signInPage, d.signIn, d.signOut
 	for pattern, page := range pages {
 		mux.Handle(pattern, d.serve(top, page))

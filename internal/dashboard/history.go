@@ -16,6 +16,8 @@ const (
 	historyLength   = time.Hour + 2*time.Minute
 	sampleInterval  = 2 * time.Second
 	backlogInterval = 10 * time.Second
+	// Latency is of the deliveries in this many samples.
+	latencySamples = 5
 	// A point stands for this long, after which its line has a gap.
 	pointLife = 25 * time.Second
 )
@@ -63,6 +65,19 @@ func levels[T any](t *track[T], w window, pick func(T) float64) []float64 {
 	})
 }
 
+// peaks gives the highest value in each step of a window, so that a long step hides none.
+func (h *history) peaks(w window, pick func(counters) float64) []float64 {
+	return w.each(func(at time.Time) float64 {
+		peak := math.NaN()
+		for _, p := range h.counters.between(at.Add(-max(w.step(), 3*sampleInterval/2)), at) {
+			if v := pick(p.value); math.IsNaN(peak) || v > peak {
+				peak = v
+			}
+		}
+		return peak
+	})
+}
+
 // changes compares the counters at each step with those a while before it.
 func (h *history) changes(w window, over time.Duration, compare func(before, after point[counters]) float64) []float64 {
 	return w.each(func(at time.Time) float64 {
@@ -75,53 +90,30 @@ func (h *history) changes(w window, over time.Duration, compare func(before, aft
 
 type history struct {
 	counters track[counters]
+	delays   []engine.Spread // the latest few samples, which only the recorder uses
 	backlog  track[backlog]
 	rates    track[rates]
 }
 
-// counters is what this relay has done since it started.
-type counters struct {
-	sent    float64
-	latency engine.Histogram
-}
+// counters is what this relay has sent since it started, and how long that has lately taken.
+type counters struct{ sent, median, slowest float64 }
 
 type backlog struct{ pending, stuck, dead float64 }
 
 type rates struct{ in, out float64 }
 
 func (d *Dashboard) readCounters() counters {
-	s := d.config.Engine.State()
-	return counters{sentBy(s), s.Latency}
+	s, h := d.config.Engine.State(), &d.history
+	h.delays = append(h.delays[max(0, len(h.delays)-latencySamples):], s.Delays)
+	return counters{sentBy(s), s.Delays.Quantile(.5, h.delays[0]), s.Delays.Quantile(.99, h.delays[0])}
 }
 
-func sentBy(s engine.State) float64 {
-	return float64(s.Settled[rules.Sent] + s.Settled[rules.Unconfirmed])
-}
+func sentBy(s engine.State) float64 { return float64(s.Settled[rules.Sent]) }
 
 // sendRate averages over a minute even in the relay's first, to match the rates
 // that come from the database.
 func sendRate(before, after point[counters]) float64 {
 	return (after.value.sent - before.value.sent) / max(after.at.Sub(before.at), time.Minute).Seconds()
-}
-
-// quantile takes deliveries to be spread evenly within a bucket, as Prometheus does.
-func quantile(q float64) func(before, after point[counters]) float64 {
-	return func(before, after point[counters]) float64 {
-		bounds := after.value.latency.Bounds
-		within := func(i int) float64 { return float64(after.value.latency.Within[i] - before.value.latency.Within[i]) }
-		rank := q * within(len(bounds))
-		if rank == 0 {
-			return math.NaN()
-		}
-		var low, below float64
-		for i, high := range bounds {
-			if within(i) >= rank {
-				return low + (high-low)*(rank-below)/(within(i)-below)
-			}
-			low, below = high, within(i)
-		}
-		return low
-	}
 }
 
 // Record keeps the charts' history until the context ends.

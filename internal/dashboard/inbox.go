@@ -57,7 +57,9 @@ func (p *inboxPages) measure(ctx context.Context) ([]admin.ConsumerStatus, error
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), p.readLimit)
 		defer cancel()
 		p.consumers, p.err = admin.InboxStatus(ctx, p.store)
-		p.freshUntil = time.Now().Add(min(statusRest*time.Since(start), longestRest))
+		if p.freshUntil = time.Now().Add(min(statusRest*time.Since(start), longestRest)); p.err != nil {
+			p.freshUntil = time.Now().Add(shortestRest)
+		}
 	}
 	return p.consumers, p.err
 }

@@ -81,13 +81,13 @@ func (m *Many) soleHandler() http.Handler {
 	pages := m.site.pages()
 	for pattern := range pages {
 		pages[pattern] = func(r *request) (view, error) {
-			switch all := m.places(); {
-			case len(all) == 0:
-				return unserved(r, http.StatusServiceUnavailable, condition{Cause: "Its database has not answered yet."}), nil
-			case all[0].engine == nil:
-				return unserved(r, http.StatusServiceUnavailable, unservedBy(all[0].outbox.Err)), nil
+			switch p := append(m.places(), place{})[0]; {
+			case p.engine != nil:
+				return m.open(p).pages()[pattern](r)
+			case r.URL.Path == "/":
+				return m.overviewWithout(r, p.outbox.Err), nil
 			default:
-				return m.open(all[0]).pages()[pattern](r)
+				return unserved(r, http.StatusServiceUnavailable, unservedBy(p.outbox.Err)), nil
 			}
 		}
 	}

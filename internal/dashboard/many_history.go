@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
@@ -28,6 +29,7 @@ type board struct {
 type activity struct {
 	sent    float64
 	pending int64
+	earlier [time.Minute / backlogInterval]int64 // what was pending at the surveys before, oldest first
 	oldest  time.Duration
 	moved   time.Time // when a message last left, as far as the surveys can tell
 }
@@ -116,6 +118,7 @@ func (m *Many) survey(now time.Time) {
 // next also takes a backlog that shrinks for movement, since another relay may do the sending.
 func (a activity) next(e Engine, now time.Time) activity {
 	next := a
+	copy(next.earlier[:], append(a.earlier[1:], a.pending))
 	next.sent = sentBy(e.State())
 	if b, err := e.Backlog(); err == nil {
 		next.pending, next.oldest = b.Rows["pending"], b.OldestPending
@@ -126,12 +129,33 @@ func (a activity) next(e Engine, now time.Time) activity {
 	return next
 }
 
-// stillFor is how long a place's backlog has been seen not to move.
-func (m *Many) stillFor(e Engine) time.Duration {
+// flowOf adds to a place's backlog what the surveys have seen of it.
+func (m *Many) flowOf(e Engine, b outboxdb.Backlog) admin.Flow {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if a := m.activity[e]; a.pending > 0 {
-		return time.Since(a.moved)
+	a := m.activity[e]
+	flow := admin.Flow{Oldest: b.OldestPending, Newest: b.NewestPending, Grown: b.Rows["pending"] > a.earlier[0]}
+	if a.pending > 0 {
+		flow.Still = time.Since(a.moved)
 	}
-	return 0
+	return flow
+}
+
+// overviewWithout is for a daemon whose only outbox cannot be served. It keeps the charts, if there are any.
+func (m *Many) overviewWithout(r *request, err error) view {
+	d := New(Config{Destination: m.daemon.Destinations[0].Name, Sink: m.daemon.Destinations[0].Sink})
+	m.mu.Lock()
+	var latest time.Time
+	for _, b := range m.boards {
+		if b.viewed.Compare(latest) >= 0 {
+			d, latest = b.Dashboard, b.viewed
+		}
+	}
+	m.mu.Unlock()
+	why, n := unservedBy(err), databaseDown
+	if why.Health != unreachable {
+		n.Title, n.Advice = "The outbox is not being served.", why.Cause
+	}
+	n.Detail = why.Detail
+	return d.overviewOf(r, nil, []notice{n})
 }

@@ -165,7 +165,7 @@ func (m *manyRig) troubles() {
 	}
 	m.put(Outbox{Name: "k/old", Err: migrate.ErrOutdated})
 	m.put(Outbox{Name: "l/*", Err: secret})
-	m.many.survey(time.Now().Add(-2 * tooLong))
+	m.many.survey(time.Now().Add(-2 * time.Minute))
 	m.list[2].Engines[0].(*played).state.Settled[rules.Sent]++
 	m.many.survey(time.Now())
 }

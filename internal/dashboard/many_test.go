@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/engine"
 	"github.com/outboxrelay/outbox-relay/internal/migrate"
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
@@ -52,7 +53,7 @@ func TestTheTableNamesTheWorstFirst(t *testing.T) {
 
 func TestOnlyAFirstMeasurementCountsAsStarting(t *testing.T) {
 	for err, want := range map[error]health{engine.ErrUnmeasured: starting, errors.New("permission denied"): stalled} {
-		assert.Equal(t, want, conditions(working(), outboxdb.Backlog{}, err, 0)[0].Health, err)
+		assert.Equal(t, want, conditions(working(), outboxdb.Backlog{}, err, admin.Flow{})[0].Health, err)
 	}
 }
 
@@ -131,9 +132,11 @@ func TestADaemonWithOnePlaceHasNoTable(t *testing.T) {
 	m.many.daemon.Several = false
 	m.server = httptest.NewServer(m.many.Handler())
 	t.Cleanup(m.server.Close)
-	assert.Contains(t, m.get("").text(), "Its database has not answered yet")
+	assert.Contains(t, m.get("").text(), "PostgreSQL is down or out of reach")
 	m.put(Outbox{Name: "shop/outbox", Err: errors.New("private-cause")})
-	assert.Contains(t, m.get("").text(), "Its database does not answer")
+	assert.Regexp(t, "PostgreSQL is down or out of reach.* Pending – not known", m.get("").text())
+	assert.Equal(t, http.StatusOK, m.get("").status)
+	assert.Contains(t, m.get("dead").text(), "Its database does not answer")
 	assert.NotContains(t, m.get("").text(), "private")
 
 	r := m.tenant("shop/outbox").signedIn()

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/engine"
@@ -20,10 +21,14 @@ type notice struct {
 	Detail string
 }
 
-// notices says what is wrong with the relay as a whole, the worst first. The status may be nil.
-func (d *Dashboard) notices(s *admin.Status, statusErr error) []notice {
-	state := d.config.Engine.State()
-	all := d.outage(s, state)
+const noneLost = "Messages wait in the outbox, and none is lost. "
+
+var databaseDown = notice{Tone: "bad", Title: "PostgreSQL is down or out of reach.", Advice: "Nothing is sent until it answers. The relay keeps trying."}
+
+// notices says what is wrong with the relay as a whole, the worst first.
+func (d *Dashboard) notices(now *reading) []notice {
+	s, statusErr, state := now.status, now.err, d.config.Engine.State()
+	all := d.outage(now, state)
 	if statusErr != nil && state.DatabaseUp {
 		n := notice{Tone: "warn", Title: "The figures cannot be read.", Detail: statusErr.Error(),
 			Advice: d.command("doctor") + " checks the database and the role's grants."}
@@ -56,34 +61,54 @@ func failures(s *admin.Status) (all []notice) {
 }
 
 // outage names what keeps all messages from flowing, if anything does.
-func (d *Dashboard) outage(s *admin.Status, state engine.State) []notice {
-	const waiting = "Messages wait in the outbox, and none is lost. "
+func (d *Dashboard) outage(now *reading, state engine.State) []notice {
 	n := notice{Tone: "bad"}
 	unready := d.config.Engine.Ready()
 	if unready != nil {
 		n.Detail = unready.Error()
 	}
-	switch stalled, ofMany := problemText(s, "stalled"), d.config.Admin.Outbox != ""; {
+	switch s, ofMany := now.status, d.config.Admin.Outbox != ""; {
 	case ofMany && state.Starting:
-		n = notice{Tone: "warn", Title: "The relay is starting on this outbox.", Advice: waiting}
-	case ofMany && outboxdb.IsLockTimeout(unready):
-		n.Title, n.Advice = "Another transaction has locked the outbox.", waiting+d.command("doctor")+" looks for long transactions."
+		n = notice{Tone: "warn", Title: "The relay is starting on this outbox.", Advice: noneLost}
+	case outboxdb.IsLockTimeout(unready):
+		n.Title, n.Advice = "Another transaction has locked the outbox.", noneLost+d.command("doctor")+" looks for long transactions."
 	case ofMany && errors.Is(unready, migrate.ErrOutdated):
 		n.Title, n.Advice = "The outbox does not match this relay.", unservedBy(unready).Cause
+	case !state.DatabaseUp && s != nil && !now.before.databaseUp:
+		n.Title, n.Advice = "PostgreSQL answers, but the relay is not using it yet.", noneLost+"If this lasts, "+d.command("doctor")+" checks the role and the server."
 	case !state.DatabaseUp:
-		n.Title, n.Advice = "PostgreSQL is down or out of reach.", "Nothing is sent until it answers. The relay keeps trying."
+		n.Title, n.Advice = databaseDown.Title, databaseDown.Advice
 	case state.Halted:
-		n.Title, n.Advice = "The relay has halted to keep its guarantees.", waiting+d.command("doctor")+" names the cause and the remedy."
+		n.Title, n.Advice = "The relay has halted to keep its guarantees.", noneLost+d.command("doctor")+" names the cause and the remedy."
 	case state.SinkBlocked:
-		n.Title, n.Advice = "The broker has blocked publishers.", waiting+"Check its memory and disk."
+		n.Title, n.Advice = "The broker has blocked publishers.", noneLost+"Check its memory and disk."
 	case !state.SinkUp:
-		n.Title, n.Advice = "The broker is down or out of reach.", waiting+d.command("doctor")+" tests the broker."
+		n.Title, n.Advice = "The broker is down or out of reach.", noneLost+d.command("doctor")+" tests the broker."
 	case unready != nil:
-		n.Title, n.Advice = "The relay is not sending.", waiting+"PostgreSQL or the broker is failing or slow: "+d.command("doctor")+" tests both."
-	case stalled != "":
-		n.Title, n.Advice, n.Detail = "Nothing has been sent for a minute.", waiting+d.command("doctor")+" looks for the cause.", stalled
+		n.Title, n.Advice = "The relay is not sending.", noneLost+"PostgreSQL or the broker is failing or slow: "+d.command("doctor")+" tests both."
+	case s != nil && s.Paused == nil && s.Flow.Stalled() && !d.isSending():
+		n.Title, n.Advice = "Nothing is being sent.", noneLost+"The oldest has waited "+span(s.Flow.Oldest.Seconds())+". "+d.command("doctor")+" looks for the cause."
 	default:
 		return nil
+	}
+	return []notice{n}
+}
+
+// isSending reports whether this relay has sent in the last minute, which the rows may not show.
+func (d *Dashboard) isSending() bool {
+	points := d.history.counters.between(time.Now().Add(-admin.TooLong), time.Now())
+	return len(points) > 0 && sentBy(d.config.Engine.State()) > points[0].value.sent
+}
+
+// lag tells of a backlog that is old or growing, where no outage explains it.
+func (d *Dashboard) lag(s *admin.Status, flowing bool) []notice {
+	if s == nil || !flowing || !s.Flow.Behind() {
+		return nil
+	}
+	n := notice{Tone: "warn", Title: "The relay is behind.", Advice: "The oldest message has waited " + span(s.Flow.Oldest.Seconds()) +
+		". If the backlog does not drain, check `RELAY_RATE_LIMIT` and `RELAY_WORKERS`. " + d.command("doctor") + " tests the database and the broker."}
+	if s.Flow.Growing() {
+		n.Title = "The backlog is growing."
 	}
 	return []notice{n}
 }

@@ -33,13 +33,22 @@ type overviewPage struct {
 
 // overview is the one public page: nothing from a message or an error may reach it unless signed in.
 func (d *Dashboard) overview(r *request) (view, error) {
-	s, err := d.currentStatus()
+	now := d.currentStatus()
+	return d.overviewOf(r, now.status, d.notices(now)), nil
+}
+
+// overviewOf takes a status that may be nil, and what keeps messages from flowing.
+func (d *Dashboard) overviewOf(r *request, s *admin.Status, trouble []notice) view {
 	chosen := ranges[max(0, slices.IndexFunc(ranges, func(c chartRange) bool { return c.Name == r.FormValue("range") }))]
-	trouble := d.notices(s, err)
+	lag := d.lag(s, len(trouble) == 0)
 	page := overviewPage{
 		Destination: d.config.Destination, About: "to " + d.config.Sink, Ranges: ranges, Range: chosen.Name,
-		Working: len(trouble) == 0, Notices: append(trouble, failures(s)...),
+		Working: len(trouble)+len(lag) == 0, Notices: slices.Concat(trouble, failures(s), lag),
 		Tiles: tiles(s, len(trouble) == 0), Charts: d.charts(window{time.Now(), chosen.length}, s),
+	}
+	if s != nil && !d.config.Retains {
+		sent := outboxdb.Count{N: int64(sentBy(d.config.Engine.State()))}
+		page.Tiles[len(page.Tiles)-1].Value, page.Tiles[len(page.Tiles)-1].Note = sent.String(), "by this relay, since it started"
 	}
 	if s != nil && s.Relays > 0 {
 		page.About += " · " + term.Plural(s.Relays, "relay")
@@ -53,7 +62,7 @@ func (d *Dashboard) overview(r *request) (view, error) {
 	if len(page.Notices) > 0 {
 		title = strings.TrimSuffix(page.Notices[0].Title, ".")
 	}
-	return view{Template: "overview", Title: title, Data: page}, nil
+	return view{Template: "overview", Title: title, Data: page}
 }
 
 func tiles(s *admin.Status, flowing bool) []tile {
@@ -75,15 +84,24 @@ func tiles(s *admin.Status, flowing bool) []tile {
 	// With under a second's work waiting, the difference of the rates is noise.
 	case left != nil && *left < 1, flowing && float64(known.Counts["pending"].N) < known.OutPerSecond:
 		drain = "keeping up"
-	case left != nil && flowing:
+	case !flowing:
+	case known.Flow.Growing():
+		drain = "growing"
+	case left != nil:
 		drain = "drains in " + span(*left)
+	case known.OutPerSecond == 0 && !known.Flow.Quiet(): // no rate is known yet
+		drain = "being sent"
+	}
+	late := ""
+	if known.Flow.Behind() {
+		late = "warn"
 	}
 	lastSent := "none in the table"
 	if !known.LastSentAt.IsZero() {
 		lastSent = "latest " + ago(known.LastSentAt)
 	}
 	return []tile{
-		status("pending", "Pending", "", drain),
+		status("pending", "Pending", late, drain),
 		status("retrying", "Retrying", "warn", "awaiting an attempt"),
 		count("held", "Held", known.Counts["held"], "warn", "blocked", "blocked keys: "+known.BlockedKeys.String()),
 		count("dead", "Dead", known.Counts["dead"], "bad", "dead", "awaiting an operator"),
@@ -112,7 +130,7 @@ func (d *Dashboard) charts(w window, s *admin.Status) []chart {
 			series{"Retrying or held", "amber", levels(&h.backlog, w, func(b backlog) float64 { return b.stuck })},
 			series{"Dead", "red", levels(&h.backlog, w, func(b backlog) float64 { return b.dead })}),
 		drawChart("latency", "Latency", "from insert to confirm, on this relay", w, span,
-			series{"Median", "green", h.changes(w, 10*time.Second, quantile(.5))},
-			series{"99th percentile", "violet", h.changes(w, 10*time.Second, quantile(.99))}),
+			series{"Median", "green", h.peaks(w, func(c counters) float64 { return c.median })},
+			series{"99th percentile", "violet", h.peaks(w, func(c counters) float64 { return c.slowest })}),
 	}
 }

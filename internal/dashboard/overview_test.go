@@ -99,14 +99,14 @@ func TestChartValues(t *testing.T) {
 	sample := func(age time.Duration) {
 		r.history.counters.points = append(r.history.counters.points, point[counters]{now.Add(-age), r.readCounters()})
 	}
-	m.Latency.Observe(3000) // before the window
+	m.Delays.Observe(3000) // before the window
 	sample(10 * time.Second)
 	m.Settled["sent"] += 1500
 	for range 98 {
-		m.Latency.Observe(.02)
+		m.Delays.Observe(.02)
 	}
-	m.Latency.Observe(2)
-	m.Latency.Observe(2)
+	m.Delays.Observe(68)
+	m.Delays.Observe(68)
 	sample(0)
 	r.history.backlog.points = []point[backlog]{{now.Add(-5 * time.Minute), backlog{pending: 150}}, {now, backlog{pending: 50}}}
 
@@ -115,11 +115,10 @@ func TestChartValues(t *testing.T) {
 	assert.Equal(t, "–", charts[0].Lines[1].Latest, "nobody has looked, so nothing is known of writes")
 	assert.Equal(t, [3]string{"160", "80", "0"}, charts[1].Ticks)
 	assert.Regexp(t, `^M0 6.2h0(L\d+ 6.2){12}M150 68.8h0$`, charts[1].Lines[0].Path, "a gap stays a gap")
-	assert.Equal(t, "17.7 ms", charts[2].Lines[0].Latest)
-	assert.Equal(t, "1.8 s", charts[2].Lines[1].Latest)
+	assert.Equal(t, "20 ms", charts[2].Lines[0].Latest)
+	assert.Equal(t, "68 s", charts[2].Lines[1].Latest)
 
-	last := r.history.counters.points[1]
-	assert.True(t, math.IsNaN(quantile(.5)(last, last)), "no deliveries have no latency")
+	assert.True(t, math.IsNaN(r.history.counters.points[0].value.median), "no deliveries have no latency")
 }
 
 func TestThePendingTileSaysWhetherItDrains(t *testing.T) {

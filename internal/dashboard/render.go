@@ -9,6 +9,8 @@ import (
 	"math"
 	"net/http"
 	"regexp"
+	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -29,6 +31,7 @@ type request struct {
 // frame is what a page is about, and where it lies.
 type frame struct {
 	IsInbox, IsMany bool
+	IsLost          bool // its address is unknown, so only Root leads anywhere
 	Destination     string
 	// On the pages of one outbox among many, Root leads up to the table, and Folder from there back down.
 	Outbox, Root, Folder string
@@ -44,6 +47,8 @@ type view struct {
 	Template, Title, Query string
 	Data                   any
 	Operator               string
+	// Live pages refresh as a whole. Others do if they have an element with data-refresh.
+	Live bool
 	frame
 }
 
@@ -56,11 +61,14 @@ var templateFuncs = template.FuncMap{
 	"bytes": func(n int) string { return humanize.IBytes(uint64(n)) },
 }
 
+// livePages show things that change by themselves.
+var livePages = []string{"dead", "blocked", "messages", "message", "inbox_messages", "inbox_message"}
+
 var templates = sync.OnceValue(func() map[string]*template.Template {
 	all := map[string]*template.Template{}
 	for _, name := range []string{
 		"overview", "signin", "dead", "blocked", "messages", "message", "confirm", "problem",
-		"table", "found", "unserved",
+		"table", "found", "unserved", "lost",
 		"inbox", "inbox_messages", "inbox_message", "inbox_confirm",
 	} {
 		all[name] = template.Must(template.New("layout.html").Funcs(templateFuncs).ParseFS(files,
@@ -84,6 +92,7 @@ func (d *Dashboard) serve(top frame, page pageFunc) http.HandlerFunc {
 			return
 		}
 		v.Operator, v.frame = asked.operator, asked.frame
+		v.Live = r.Method == http.MethodGet && (slices.Contains(livePages, v.Template) || v.Template == "problem" && v.status == http.StatusServiceUnavailable)
 		var html bytes.Buffer
 		if err := templates()[v.Template].Execute(&html, v); err != nil {
 			d.config.Log.Error("the dashboard cannot draw a page", "page", v.Template, "error", err)
@@ -101,6 +110,12 @@ func problem(status int, title, advice string, cause error) view {
 		Title, Advice string
 		Cause         error
 	}{title, advice, cause}}
+}
+
+// lost answers an address that no page has. Its links are relative like all others, so they climb back to the top.
+func lost(r *request) (view, error) {
+	r.IsLost, r.Root = true, "./"+strings.Repeat("../", max(0, strings.Count(r.URL.EscapedPath(), "/")-1))
+	return view{status: http.StatusNotFound, Template: "lost", Title: "No such page", Data: r.Root}, nil
 }
 
 // explain shows the cause, so only private pages may return an error.
@@ -162,6 +177,8 @@ func span(seconds float64) string {
 		return figure(seconds) + " s"
 	case seconds < 120:
 		return figure(math.Round(seconds)) + " s"
+	case seconds < 600:
+		return figure(seconds/60) + " min"
 	case seconds < 2*3600:
 		return figure(math.Round(seconds/60)) + " min"
 	case seconds < 2*86400:

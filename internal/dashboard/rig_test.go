@@ -7,13 +7,13 @@ import (
 	"html"
 	"io"
 	"log/slog"
+	"maps"
 	"net/http"
 	"net/http/cookiejar"
 	"net/http/httptest"
 	"net/url"
 	"os"
 	"regexp"
-	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -68,7 +68,7 @@ func (r *rig) set(change func(*engine.State)) {
 func (r *rig) State() (s engine.State) {
 	r.set(func(now *engine.State) {
 		s = *now
-		s.Latency.Within = slices.Clone(s.Latency.Within)
+		s.Delays, s.Settled = maps.Clone(s.Delays), maps.Clone(s.Settled)
 	})
 	return s
 }

@@ -29,27 +29,35 @@ type statusCache struct {
 }
 
 type reading struct {
-	status         *admin.Status
+	status         *admin.Status // nil if there is an error
 	err            error
+	before         outlook
 	at, freshUntil time.Time
 }
 
-func (d *Dashboard) currentStatus() (*admin.Status, error) {
+// outlook is how the engine is doing. When it changes, so do the figures.
+type outlook struct{ databaseUp, ready bool }
+
+func (d *Dashboard) outlook() outlook {
+	return outlook{d.config.Engine.State().DatabaseUp, d.config.Engine.Ready() == nil}
+}
+
+func (d *Dashboard) currentStatus() *reading {
 	select {
 	case <-d.status.reads.DoChan("", func() (any, error) { d.refreshStatus(); return nil, nil }):
 	case <-time.After(statusWait):
 	}
 	if r := d.status.latest.Load(); r != nil && time.Since(r.at) <= pointLife {
-		return r.status, r.err
+		return r
 	}
-	return nil, errNoStatusYet // an old figure would mislead
+	return &reading{err: errNoStatusYet} // an old figure would mislead
 }
 
 // refreshStatus outlives the request that started it, so that a slow database
 // still gives figures to the next.
 func (d *Dashboard) refreshStatus() {
-	start := time.Now()
-	if r := d.status.latest.Load(); !d.status.outdated.Swap(false) && r != nil && start.Before(r.freshUntil) {
+	start, before := time.Now(), d.outlook()
+	if r := d.status.latest.Load(); !d.status.outdated.Swap(false) && r != nil && r.before == before && start.Before(r.freshUntil) {
 		return
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), d.readLimit)
@@ -63,5 +71,8 @@ func (d *Dashboard) refreshStatus() {
 		d.history.rates.add(rates{s.InPerSecond, s.OutPerSecond})
 	}
 	rest := min(max(statusRest*time.Since(start), shortestRest), longestRest)
-	d.status.latest.Store(&reading{s, err, time.Now(), time.Now().Add(rest)})
+	if err != nil {
+		rest = shortestRest // a timeout would otherwise be shown long after the database is back
+	}
+	d.status.latest.Store(&reading{s, err, before, time.Now(), time.Now().Add(rest)})
 }

@@ -116,7 +116,7 @@ func (m *Many) row(p place) row {
 	}
 	r.Measured, r.Backlog, r.Dead = err == nil, b.Rows["pending"]+b.Rows["retrying"]+b.Rows["held"], b.Rows["dead"]
 	r.Oldest = max(b.OldestPending, b.OldestRetrying)
-	all := conditions(p.engine, b, err, m.stillFor(p.engine))
+	all := conditions(p.engine, b, err, m.flowOf(p.engine, b))
 	r.condition = all[0]
 	for _, c := range all[1:] {
 		if c.Health < starting && c.Health != r.Health {

@@ -122,6 +122,8 @@ func (d *dispatcher) round(connected func()) (*outboxdb.Poll, error) {
 		d.notePause(poll.Paused)
 		err = d.checkSink(poll)
 		connected() // last, since the jobs that it starts ask how the broker is
+	} else if broker := d.monitor.troubleOf(partBroker); broker != nil && !errors.Is(broker, errNotChecked) {
+		_ = d.checkSink(nil) // so that it is not blamed once it is back
 	}
 	if err != nil {
 		d.backlog = false

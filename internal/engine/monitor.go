@@ -70,6 +70,9 @@ func (m *monitor) report(p part, err error) {
 	m.mu.Lock()
 	before := m.trouble[p]
 	m.trouble[p] = err
+	if p == partDatabase && before != nil && err == nil {
+		delete(m.trouble, partDelivery) // it would go on quoting the outage until the next claim
+	}
 	if before == nil && p != partDelivery {
 		delete(m.logged, p)
 	}

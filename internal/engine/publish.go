@@ -94,7 +94,9 @@ func (w *worker) land(ctx context.Context, wave *wave) error {
 			}
 			s.Publishes[results[n].Outcome]++
 			if row := &w.batch.Rows[wave.rows[n]]; results[n].Outcome == sinks.Confirmed && row.Replays == 0 {
-				s.Latency.Observe(max(0, answered.Sub(sendableAt(row))).Seconds())
+				took := max(0, answered.Sub(sendableAt(row))).Seconds()
+				s.Latency.Observe(took)
+				s.Delays.Observe(took)
 			}
 		}
 	})

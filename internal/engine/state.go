@@ -26,6 +26,7 @@ type State struct {
 	Settled   map[rules.Status]uint64
 	Purged    uint64
 	Latency   Histogram // seconds from insert to confirm
+	Delays    Spread    // the same, for quantiles
 	BatchRows Histogram
 }
 
@@ -34,7 +35,8 @@ type State struct {
 func NewState() State {
 	return State{
 		Settled:   map[rules.Status]uint64{rules.Sent: 0, rules.Retrying: 0, rules.Held: 0, rules.Dead: 0, rules.Expired: 0, rules.Unconfirmed: 0},
-		Latency:   newHistogram(.001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600),
+		Latency:   newHistogram(.001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30, 60, 90, 150, 300, 900, 3600),
+		Delays:    Spread{},
 		BatchRows: newHistogram(1, 3, 10, 30, 100, 300, 1000, 3000, 10000),
 	}
 }
@@ -64,6 +66,7 @@ func (e *Engine) State() (copied State) {
 	e.monitor.update(func(s *State) {
 		copied = *s
 		copied.Settled, copied.Latency.Within, copied.BatchRows.Within = maps.Clone(s.Settled), slices.Clone(s.Latency.Within), slices.Clone(s.BatchRows.Within)
+		copied.Delays = maps.Clone(s.Delays)
 		copied.Halted = e.monitor.trouble[partOutbox] != nil
 		copied.DatabaseUp, copied.SinkUp, copied.SinkBlocked = e.monitor.trouble[partDatabase] == nil, broker == nil, errors.Is(broker, sinks.ErrBlocked)
 		copied.Starting = errors.Is(cmp.Or(e.monitor.trouble[partDatabase], broker), errNotChecked)

@@ -20,7 +20,7 @@ const (
 type Count struct {
 	N         int64 `json:"count"`
 	Capped    bool  `json:"capped"`    // counting stopped here, so there may be more
-	Estimated bool  `json:"estimated"` // from a sample, or the table's statistics
+	Estimated bool  `json:"estimated"` // from a sample
 }
 
 // String gives 1,200 or 10,000+ or ~52,000.
@@ -46,6 +46,7 @@ type Measure struct {
 	Service
 	Counts      map[string]Count         // has each of Statuses
 	Waited      map[string]time.Duration // the longest wait among the rows counted, by unfinished status
+	Pending     Pending
 	BlockedKeys Count
 	LastSent    time.Time
 	Retries     Retries
@@ -56,6 +57,8 @@ type Measure struct {
 	// the final rows were written. It is 0 if there are no final rows.
 	Window        time.Duration
 	Sent, Written int64
+	// Retained is whether sent rows reach back that far. If not, retention may have removed some.
+	Retained bool
 }
 
 var pendingRateSQL, newestFinalSQL, waitingSince = statement("pending_rate"), statement("newest_final"), statement("waiting_since")
@@ -91,15 +94,12 @@ func (s Store) Measure(ctx context.Context, destinations []string) (measures []M
 func (m *Measure) queueCounts(b *pgx.Batch, destination string) {
 	m.Counts, m.Waited = map[string]Count{}, map[string]time.Duration{}
 	var (
-		pending   Count
 		waited    time.Duration
 		n, recent int64
 	)
-	floors := ZeroFloors()
-	lanes, seqs, _ := columns(floors[:])
-	eachRow(b.Queue(pendingSQL, destination, lanes, seqs, laneSample), []any{&pending.N, &pending.Estimated, &waited},
-		func() { m.Counts["pending"], m.Waited["pending"] = pending, waited })
-	oneRow(b.Queue(pendingRateSQL, destination, laneSample), &m.UnfinishedRate)
+	m.Pending.queue(b, destination, ZeroFloors(), laneSample)
+	eachRow(b.Queue(pendingRateSQL, destination, laneSample), []any{&m.UnfinishedRate},
+		func() { m.Counts["pending"], m.Waited["pending"] = m.Pending.Count, m.Pending.Oldest })
 	for _, status := range Statuses {
 		if status == "pending" || status == "sent" {
 			continue
@@ -117,19 +117,13 @@ func (m *Measure) queueCounts(b *pgx.Batch, destination string) {
 		[]any{&n}, func() { m.BlockedKeys = capped(n, keyCap) })
 }
 
-// queueSent counts the sent rows, or takes the planner's estimate if there are too many.
+// queueSent counts the sent rows among the newest final ones. The planner's
+// estimate of the rest would grow with the table, also while nothing is sent.
 func (m *Measure) queueSent(b *pgx.Batch, destination string) {
 	var final, sent int64
-	var plans []struct {
-		Plan struct {
-			Rows float64 `json:"Plan Rows"`
-		}
-	}
-	oneRow(b.Queue(newestFinalSQL, destination, CountCap+1), &final, &sent, instant{&m.LastSent}, &m.Window, &m.Sent, &m.Written)
-	eachRow(b.Queue(`EXPLAIN (FORMAT JSON) SELECT FROM outbox.messages WHERE destination = $1 AND status = 'sent'`, destination), []any{&plans}, func() {
-		if m.Counts["sent"] = (Count{N: sent}); final > CountCap {
-			m.Counts["sent"] = Count{N: max(sent, int64(plans[0].Plan.Rows)), Estimated: true}
-		}
+	eachRow(b.Queue(newestFinalSQL, destination, CountCap+1), []any{&final, &sent, instant{&m.LastSent}, &m.Window, &m.Sent, &m.Written}, func() {
+		m.Counts["sent"] = Count{N: min(sent, CountCap), Capped: final > CountCap}
+		m.Retained = sent > m.Sent || final > CountCap && sent > 0
 		if final > 0 {
 			m.Window = max(m.Window, 10*time.Millisecond)
 		}
@@ -144,13 +138,13 @@ const (
 // Backlog counts a destination's unfinished rows, at a bounded cost.
 type Backlog struct {
 	Rows map[string]int64 // by status
-	// OldestPending is the age of the oldest row that could be sent now.
-	OldestPending time.Duration
+	// These are the ages of the oldest and the newest row that could be sent now.
+	OldestPending, NewestPending time.Duration
 	// OldestRetrying is that of the oldest of the retrying rows that were counted.
 	OldestRetrying time.Duration
 }
 
-var pendingSQL, longestWait = statement("pending"), statement("longest_wait")
+var longestWait = statement("longest_wait")
 
 // firstOf is a subquery for the first $2 rows of a status, in the order of its index.
 func firstOf(status, columns string) string {
@@ -168,10 +162,9 @@ func firstOf(status, columns string) string {
 // Backlog measures the rows at or above the floors.
 func (q *Queue) Backlog(ctx context.Context, floors [Lanes]Floor) (Backlog, error) {
 	backlog := Backlog{Rows: map[string]int64{}}
-	lanes, seqs, _ := columns(floors[:])
-	var pending int64
+	var pending Pending
 	err := q.transact(ctx, func(b *pgx.Batch) {
-		oneRow(b.Queue(pendingSQL, q.destination, lanes, seqs, pendingSample), &pending, nil, &backlog.OldestPending)
+		pending.queue(b, q.destination, floors, pendingSample)
 		oneRow(b.Queue(`SELECT `+longestWait+firstOf("retrying", `greatest(created_at, deliver_at) AS since`), q.destination, waitingCap),
 			&backlog.OldestRetrying)
 		var n int64
@@ -179,7 +172,7 @@ func (q *Queue) Backlog(ctx context.Context, floors [Lanes]Floor) (Backlog, erro
 			eachRow(b.Queue(`SELECT count(*)`+firstOf(status, ``), q.destination, waitingCap), []any{&n}, func() { backlog.Rows[status] = n })
 		}
 	})
-	backlog.Rows["pending"] = pending
+	backlog.Rows["pending"], backlog.OldestPending, backlog.NewestPending = pending.N, pending.Oldest, pending.Newest
 	return backlog, err
 }
 

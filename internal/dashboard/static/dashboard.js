@@ -34,44 +34,119 @@ function readCharts(step) {
   }
 }
 
-// Only parts that changed are replaced, and none while its text is selected.
-function replaceLiveParts(fresh) {
-  const focused = document.activeElement.id;
-  const selection = getSelection();
-  for (const part of document.querySelectorAll("[data-live]")) {
-    const next = fresh.getElementById(part.id);
-    const selected = !selection.isCollapsed && selection.containsNode(part, true);
-    if (next && !selected && !part.isEqualNode(next)) part.replaceChildren(...next.childNodes);
+const isAlike = (a, b) => a.nodeName === b?.nodeName && a.nodeType === Node.ELEMENT_NODE;
+
+// Makes a node like a fresh one. What has not changed stays, with its selection, focus and scroll position.
+function update(node, fresh) {
+  if (node.isEqualNode(fresh)) return;
+  if (!isAlike(node, fresh)) return node.replaceWith(fresh);
+  for (const name of new Set([...node.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    if (name === "open" || node.getAttribute(name) === fresh.getAttribute(name)) continue;
+    if (fresh.hasAttribute(name)) node.setAttribute(name, fresh.getAttribute(name));
+    else node.removeAttribute(name);
   }
-  document.title = fresh.title;
-  if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
-  readCharts(cursor);
+  const [old, wanted] = [[...node.childNodes], [...fresh.childNodes]];
+  old.forEach((child, i) => (wanted[i] ? update(child, wanted[i]) : child.remove()));
+  node.append(...wanted.slice(old.length));
 }
 
-async function refresh() {
-  if (!document.hidden) {
-    try {
-      const response = await fetch(location.href, { signal: AbortSignal.timeout(10_000) });
-      if (response.status === 403) return location.reload(); // the sign-in has ended
-      const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
-      const served = !fresh.getElementById("unserved");
-      if (served && !response.ok) throw new Error(response.statusText);
-      if (served !== !document.getElementById("unserved")) return location.reload(); // the outbox went or came back
-      replaceLiveParts(fresh);
-      root.classList.remove("stale");
-      if (!fresh.querySelector("[data-refresh]")) return;
-    } catch {
-      root.classList.add("stale");
-      document.title = "No answer · Outbox Relay";
-    }
+function wouldLoseSelection(node, fresh) {
+  const selection = getSelection();
+  if (selection.isCollapsed || !selection.containsNode(node, true) || node.isEqualNode(fresh ?? null)) return false;
+  return !isAlike(node, fresh) || [...node.childNodes].some((child, i) => wouldLoseSelection(child, fresh.childNodes[i]));
+}
+
+// A part waits while its selected text would change, unless it tells of health. It reports whether any waits.
+function updateLiveParts(fresh) {
+  const focused = document.activeElement;
+  const link = focused.getAttribute("href");
+  const id = focused.id;
+  for (const part of document.querySelectorAll("[data-live]:not([data-live] *)")) {
+    const next = fresh.getElementById(part.id);
+    if (!next) continue;
+    if (part.dataset.live !== "always" && wouldLoseSelection(part, next)) part.classList.add("waits");
+    else update(part, next);
   }
-  setTimeout(refresh, 2000);
+  document.title = fresh.title;
+  // The focus follows its link if the rows move, so that Enter never opens another.
+  if (document.activeElement.id !== id || document.activeElement.getAttribute("href") !== link) {
+    const same = document.getElementById(id) ?? [...document.links].find((a) => a.getAttribute("href") === link);
+    (same ?? document.getElementById("main")).focus({ preventScroll: true });
+  }
+  readCharts(cursor);
+  return document.querySelector(".waits") !== null;
+}
+
+// Says why the page is not all current, or takes that back. A red reason means that none of it is.
+function tell(tone, title, advice, linkText) {
+  root.classList.toggle("stale", tone === "bad");
+  if (tone === "bad") document.title = "Out of date · Outbox Relay";
+  const element = (name, properties) => Object.assign(document.createElement(name), properties);
+  const box = element("div", { id: "refreshing", role: "alert" });
+  if (tone) {
+    const notice = box.appendChild(element("p", { className: `notice ${tone}` }));
+    notice.append(element("strong", { textContent: title }), ` ${advice} `);
+    if (linkText) notice.append(element("a", { href: location.href.split("#")[0], textContent: linkText }));
+  }
+  update(document.getElementById("refreshing"), box);
+}
+
+let current = new Date();
+const oldSince = () => `What you see is from ${current.toISOString().slice(11, 19)} UTC.`;
+const tellSilence = () => tell("bad", "The relay does not answer.", `${oldSince()} This page keeps trying.`);
+
+// Takes in a fresh copy of the page, and reports whether to ask for another.
+function show(response, fresh) {
+  const [was, is] = [document.body.dataset, fresh.body.dataset];
+  const signedOut = "signedIn" in was && !("signedIn" in is);
+  if (!is.page) {
+    tellSilence(); // a proxy answered
+  } else if (is.page === "signin") {
+    tell("bad", "Your sign-in has ended, so this page does not refresh.", oldSince(), "Sign in again");
+  } else if (is.page === "problem" && was.page !== "problem" && response.status === 503) {
+    tell("bad", `${fresh.querySelector("h1").textContent}.`, `${oldSince()} This page keeps trying.`);
+  } else if (is.page !== was.page || !response.ok && !fresh.querySelector("[data-refresh]")) {
+    location.reload(); // what it was about has gone, or come back
+    return false;
+  } else {
+    current = new Date();
+    if (updateLiveParts(fresh)) tell("warn", "The outlined part does not refresh while its text is selected.", "Click elsewhere to let it.");
+    else if (signedOut) tell("warn", "Your sign-in has ended, so this page shows totals only.", "", "Reload");
+    else tell();
+    return fresh.querySelector("[data-refresh]") !== null;
+  }
+  return true;
+}
+
+const interval = 2000;
+let resting = false;
+
+async function refresh() {
+  resting = document.hidden;
+  if (resting) return;
+  const start = performance.now();
+  const slow = setTimeout(tellSilence, 5000);
+  let rest = interval;
+  try {
+    const response = await fetch(location.href, { signal: AbortSignal.timeout(15_000) });
+    const fresh = new DOMParser().parseFromString(await response.text(), "text/html");
+    // Viewers share the reading of an overview, but each pays for a list, so a slow one rests longer.
+    if (response.ok && fresh.getElementById("page")) rest = Math.max(rest, 10 * (performance.now() - start));
+    if (!show(response, fresh)) return;
+  } catch {
+    tellSilence();
+  } finally {
+    clearTimeout(slow);
+  }
+  setTimeout(refresh, Math.min(rest, 15_000));
 }
 
 addEventListener("DOMContentLoaded", () => {
   document.getElementById("theme").addEventListener("click", switchTheme);
-  if (document.querySelector("[data-refresh]")) setTimeout(refresh, 2000);
+  if (document.querySelector("[data-refresh]")) setTimeout(refresh, interval);
 });
+
+addEventListener("visibilitychange", () => resting && refresh());
 
 for (const type of ["pointermove", "pointerdown"]) {
   addEventListener(type, (event) => {
