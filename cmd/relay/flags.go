@@ -58,12 +58,13 @@ func addFilterFlags(cmd *cobra.Command, f *outboxdb.Filter, statuses ...string) 
 	if len(statuses) > 0 {
 		flags.StringSliceVar(&f.Statuses, "status", nil, "only these, with commas between them: "+strings.Join(statuses, ", "))
 		flags.StringVar(&f.Error, "error", "", "only those whose last error has this `text` in it")
+		flags.StringVar(&f.ErrorID, "error-id", "", "only those with exactly the error that has this `id` in a list with --group error")
 		_ = cmd.RegisterFlagCompletionFunc("status", cobra.FixedCompletions(statuses, cobra.ShellCompDirectiveNoFileComp))
 	}
 }
 
 func hasFilter(cmd *cobra.Command) bool {
-	return slices.ContainsFunc([]string{"topic", "key", "since", "until", "status", "error"}, cmd.Flags().Changed)
+	return slices.ContainsFunc([]string{"topic", "key", "since", "until", "status", "error", "error-id"}, cmd.Flags().Changed)
 }
 
 // timeFlag parses a time, or a duration back (-1) or on (1) from now.

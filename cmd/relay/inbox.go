@@ -8,12 +8,12 @@ import (
 	"strconv"
 	"strings"
 	"time"
-	"unicode"
 
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
+	"github.com/outboxrelay/outbox-relay/internal/pasted"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -49,8 +49,8 @@ func reportInbox[T any](cmd *cobra.Command, call func(inboxdb.Store) (T, error),
 // parkedIDs takes ids apart at spaces and commas, as they come when pasted.
 func parkedIDs(args []string) ([]int64, error) {
 	var ids []int64
-	for word := range strings.FieldsFuncSeq(strings.Join(args, " "), func(r rune) bool { return r == ',' || unicode.IsSpace(r) }) {
-		id, err := strconv.ParseInt(word, 10, 64)
+	for _, word := range pasted.Words(strings.Join(args, " ")) {
+		id, err := strconv.ParseInt(strings.TrimPrefix(word, "#"), 10, 64)
 		if err != nil {
 			return nil, fmt.Errorf("%.80q is not a number from the ID column of `relay inbox list`", word)
 		}
@@ -99,15 +99,28 @@ func inboxRetryCommand() *cobra.Command {
 					return fmt.Errorf("%w, or give --reason", err)
 				}
 			}
-			return reportInbox(cmd, func(s inboxdb.Store) (inboxdb.Retried, error) { return s.Retry(cmd.Context(), filter) }, printRetried)
+			return reportInbox(cmd, func(s inboxdb.Store) (r inboxRetried, err error) {
+				if r.Retried, err = s.Retry(cmd.Context(), filter); err == nil && r.Retried.Retried == 0 && filter.Consumer != "" {
+					r.Elsewhere, err = s.OtherConsumers(cmd.Context(), filter)
+				}
+				return r, err
+			}, printRetried)
 		},
 	}
 	addParkedFilter(cmd, &filter)
 	return cmd
 }
 
-func printRetried(w io.Writer, r inboxdb.Retried) {
-	fmt.Fprintf(w, "Made %s due, for a running consumer to pick up.\n", term.Plural(r.Retried, "message"))
+type inboxRetried struct {
+	inboxdb.Retried
+	Elsewhere []inboxdb.Share `json:"elsewhere,omitempty"`
+}
+
+func printRetried(w io.Writer, r inboxRetried) {
+	fmt.Fprintf(w, "Made %s due, for a running consumer to pick up.\n", term.Plural(r.Retried.Retried, "message"))
+	for _, other := range r.Elsewhere {
+		fmt.Fprintf(w, "The consumer %[1]s has %[2]d matching. For those, use --consumer %[1]s\n", term.Word(other.Consumer), other.Messages)
+	}
 	if r.Behind > 0 {
 		fmt.Fprintf(w, "%d of them must first wait for an earlier parked message of the same key; see `relay inbox list`.\n", r.Behind)
 	}

@@ -181,7 +181,7 @@ relay: no parked message has the id 9, so nothing was changed; see `+"`relay inb
 $ relay inbox retry 2 --json
 {"retried":1,"behind":1}
 $ relay inbox retry --reason failed --consumer mail --json
-{"retried":0,"behind":0}
+{"retried":0,"behind":0,"elsewhere":[{"consumer":"billing","messages":1}]}
 `)
 	c.reaches("effects {}, parked {failed,waiting,no_id}")
 	inboxSession(t, c.url, `

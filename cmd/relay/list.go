@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 
+	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
@@ -19,16 +21,19 @@ func listCommand() *cobra.Command {
 		after   string
 		limit   int
 		blocked bool
+		group   string
 	)
 	cmd := &cobra.Command{
 		Use:     "list",
 		Short:   "Find messages by status, topic, key or time",
-		Long:    "List the unfinished messages, then the finished ones, each newest first.\nSeveral outboxes take turns by name, in both parts.\n\n" + timeHelp,
-		Example: "  relay list --key order-42\n  relay list --status dead,retrying\n  relay list --topic orders.paid --since 2h --until 1h",
+		Long:    "List the unfinished messages, then the finished ones, each newest first. A key's go by seq alone.\nSeveral outboxes take turns by name.\n\n" + timeHelp,
+		Example: "  relay list --key order-42\n  relay list --status dead,retrying\n  relay list --group error --error NO_ROUTE\n  relay list --topic orders.paid --since 2h --until 1h",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if blocked && (hasFilter(cmd) || after != "") {
+			if blocked && (hasFilter(cmd) || after != "" || group != "") {
 				return errors.New("--blocked lists keys: it goes only with --destination and --limit")
+			} else if group != "" {
+				return listGroups(cmd, filter, group, after, limit)
 			}
 			t, err := loadTarget(cmd)
 			if err != nil {
@@ -38,10 +43,20 @@ func listCommand() *cobra.Command {
 			var page messagePage
 			unread, err := t.look(cmd.Context(), filter.Destination, func(r reader) (err error) {
 				if blocked {
-					keys.Keys, keys.More, err = r.BlockedKeys(cmd.Context(), filter.Destination, limit)
-				} else {
-					page.Page, err = r.List(cmd.Context(), filter, after, limit)
+					keys.Keys, keys.Total, err = r.BlockedKeys(cmd.Context(), filter.Destination, limit)
+					keys.More = keys.Total > int64(len(keys.Keys))
+					return err
 				}
+				if page.ofKey = filter.Key != nil; page.ofKey {
+					if page.SimilarKey, err = admin.SimilarKey(cmd.Context(), r, *filter.Key); err != nil {
+						return err
+					}
+				}
+				// A script may go on to change what it lists, so JSON keeps to the key that was given.
+				if page.SimilarKey != "" && !wantsJSON(cmd) {
+					filter.Key = &page.SimilarKey
+				}
+				page.Page, err = r.List(cmd.Context(), filter, after, limit)
 				return err
 			})
 			if err != nil {
@@ -60,12 +75,17 @@ func listCommand() *cobra.Command {
 	cmd.Flags().IntVar(&limit, "limit", 50, "the most to list, up to 1000")
 	cmd.Flags().StringVar(&after, "after", "", "go on from the `place` that the page before gave")
 	cmd.Flags().BoolVar(&blocked, "blocked", false, "list the keys that have held messages, and what holds each")
+	cmd.Flags().StringVar(&group, "group", "", "count one outbox's dead or retrying messages by reason, or by exact error")
+	_ = cmd.RegisterFlagCompletionFunc("group", cobra.FixedCompletions([]string{"reason", "error"}, cobra.ShellCompDirectiveNoFileComp))
 	return cmd
 }
 
 type messagePage struct {
 	*outboxdb.Page
 	Unread []admin.Unread `json:"unread,omitempty"`
+	// SimilarKey has messages, while the key that was given has none.
+	SimilarKey string `json:"similar_key,omitempty"`
+	ofKey      bool
 }
 
 // whereRead keeps an answer of "none" from speaking for outboxes that could not be read.
@@ -78,15 +98,13 @@ func whereRead(unread []admin.Unread) string {
 
 func printPage(w io.Writer, page messagePage) {
 	defer printIncomplete(w, page.Unread)
+	if page.SimilarKey != "" {
+		fmt.Fprintf(w, "No message has exactly that key. This lists the key %s.\n\n", term.Word(page.SimilarKey))
+	}
 	if len(page.Messages) == 0 {
 		fmt.Fprintf(w, "No messages found%s.\n", whereRead(page.Unread))
 	} else {
-		table := term.NewTable(w, outboxHeadings(page.Messages[0].Outbox, "ID", "DESTINATION", "STATUS", "TIME", "TOPIC", "KEY", "LAST ERROR")...)
-		for _, m := range page.Messages {
-			table.Row(withOutboxColumn(m.Outbox, m.ID, term.Cut(m.Destination, 30), m.Status, term.Time(m.Time),
-				term.Cut(m.Topic, 40), keyText(m.Key, 40), term.Cut(m.LastError, 100))...)
-		}
-		table.Flush()
+		printMessages(w, page.Messages, page.ofKey)
 	}
 	switch {
 	case !page.SearchedTo.IsZero():
@@ -96,8 +114,26 @@ func printPage(w io.Writer, page messagePage) {
 	}
 }
 
+// printMessages adds to a key's messages what their order rests on.
+func printMessages(w io.Writer, messages []outboxdb.Message, ofKey bool) {
+	headings := []any{"ID", "DESTINATION", "STATUS", "TIME", "TOPIC", "KEY", "LAST ERROR"}
+	if ofKey {
+		headings = slices.Insert(headings, 3, "SEQ", "WRITTEN")
+	}
+	table := term.NewTable(w, outboxHeadings(messages[0].Outbox, headings...)...)
+	for _, m := range messages {
+		cells := []any{m.ID, term.Cut(m.Destination, 30), m.Status, term.Time(m.Time), term.Cut(m.Topic, 40), keyText(m.Key, 40), term.Cut(m.LastError, 100)}
+		if ofKey {
+			cells = slices.Insert(cells, 3, any(m.Seq), any(term.Time(m.CreatedAt)))
+		}
+		table.Row(withOutboxColumn(m.Outbox, cells...)...)
+	}
+	table.Flush()
+}
+
 type blockedKeys struct {
 	Keys   []outboxdb.BlockedKey `json:"keys"`
+	Total  int64                 `json:"total"`
 	More   bool                  `json:"more"`
 	Unread []admin.Unread        `json:"unread,omitempty"`
 }
@@ -119,6 +155,6 @@ func printBlocked(w io.Writer, blocked blockedKeys) {
 	}
 	table.Flush()
 	if blocked.More {
-		fmt.Fprintln(w, "\nThere are more blocked keys.")
+		fmt.Fprintf(w, "\nThere are more blocked keys: these are the longest blocked of %s.\n", humanize.Comma(blocked.Total))
 	}
 }

@@ -25,7 +25,7 @@ func operatorCommands() []*cobra.Command {
 	for _, cmd := range commands {
 		addJSONFlag(cmd)
 		addOutboxFlag(cmd)
-		cmd.PreRunE = refuseEmptyFlags("outbox", "destination", "status", "topic", "error")
+		cmd.PreRunE = refuseEmptyFlags("outbox", "destination", "status", "topic", "error", "error-id", "group")
 		cmd.ValidArgsFunction = cobra.NoFileCompletions
 		_ = cmd.RegisterFlagCompletionFunc("destination", completeDestinations)
 	}
@@ -46,7 +46,7 @@ func withAdmin(cmd *cobra.Command, destination string, use func(context.Context,
 type reader interface {
 	Destinations(ctx context.Context) (names []string, more bool, err error)
 	List(ctx context.Context, f outboxdb.Filter, after string, limit int) (*outboxdb.Page, error)
-	BlockedKeys(ctx context.Context, destination string, limit int) (keys []outboxdb.BlockedKey, more bool, err error)
+	BlockedKeys(ctx context.Context, destination string, limit int) (keys []outboxdb.BlockedKey, total int64, err error)
 	Trace(ctx context.Context, id, destination string) ([]admin.Trace, error)
 }
 

@@ -14,18 +14,20 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
+	"github.com/outboxrelay/outbox-relay/internal/pasted"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
 // repair is a retry, a discard or a replay.
 type repair struct {
-	verb   outboxdb.Verb
-	done   string // the verb's past tense
-	filter outboxdb.Filter
-	by     outboxdb.Operator
-	yes    bool
-	rate   int
-	outbox string // if there are several
+	verb      outboxdb.Verb
+	done      string // the verb's past tense
+	filter    outboxdb.Filter
+	by        outboxdb.Operator
+	yes       bool
+	rate      int
+	outbox    string // if there are several
+	elsewhere elsewhere
 }
 
 func retryCommand() *cobra.Command {
@@ -75,12 +77,13 @@ func (r *repair) command(cmd *cobra.Command, statuses ...string) *cobra.Command 
 type repairOutcome struct {
 	Outbox string `json:"outbox,omitempty"`
 	*admin.Plan
+	elsewhere
 	admin.Result
 	Applied bool `json:"applied"`
 }
 
 func (r *repair) run(cmd *cobra.Command, args []string) (err error) {
-	r.filter.IDs = strings.Fields(strings.ReplaceAll(strings.Join(args, " "), ",", " "))
+	r.filter.IDs = pasted.IDs(args)
 	byID := len(r.filter.IDs) > 0
 	switch {
 	// Without its id, the command would take all that its flags match.
@@ -97,7 +100,11 @@ func (r *repair) run(cmd *cobra.Command, args []string) (err error) {
 			return err
 		}
 	}
-	return withAdmin(cmd, r.filter.Destination, func(ctx context.Context, a *admin.Admin) error {
+	return withOutbox(cmd, func(o *openOutbox) error {
+		ctx, a := cmd.Context(), o.Admin
+		if err := r.checkDestination(cmd, o); err != nil {
+			return err
+		}
 		r.outbox = a.Outbox
 		progress := term.StartProgress(cmd.ErrOrStderr(), "Finding the messages")
 		plan, err := a.Preview(ctx, r.verb, r.filter)
@@ -105,13 +112,16 @@ func (r *repair) run(cmd *cobra.Command, args []string) (err error) {
 		if err != nil {
 			return err
 		}
+		if !byID {
+			r.elsewhere = lookElsewhere(cmd, a, r.verb, r.filter, plan.Total == 0)
+		}
 		if !wantsJSON(cmd) {
 			if err := report(cmd, plan, r.printPlan); err != nil {
 				return err
 			}
 		}
 
-		outcome := repairOutcome{Outbox: a.Outbox, Plan: plan, Applied: (byID || r.yes) && plan.Total > 0}
+		outcome := repairOutcome{Outbox: a.Outbox, Plan: plan, elsewhere: r.elsewhere, Applied: (byID || r.yes) && plan.Total > 0}
 		var failure error
 		switch {
 		case outcome.Applied:
@@ -125,6 +135,18 @@ func (r *repair) run(cmd *cobra.Command, args []string) (err error) {
 		}
 		return cmp.Or(report(cmd, outcome, r.printResult), failure)
 	})
+}
+
+// checkDestination adds where the matches are to the error for an unknown one.
+func (r *repair) checkDestination(cmd *cobra.Command, o *openOutbox) error {
+	err := checkDestination(cmd.Context(), o, o.Outbox, r.filter.Destination)
+	unknown, is := errors.AsType[exitError](err)
+	if !is || len(r.filter.IDs) > 0 {
+		return err
+	}
+	var hints strings.Builder
+	lookElsewhere(cmd, o.Admin, r.verb, r.filter, true).print(&hints)
+	return exitError{unknown.status, errors.New(strings.TrimSpace(err.Error() + "\n" + hints.String()))}
 }
 
 func (r *repair) apply(cmd *cobra.Command, a *admin.Admin, plan *admin.Plan) (admin.Result, error) {
@@ -170,6 +192,7 @@ func (r *repair) printPlan(w io.Writer, plan *admin.Plan) {
 	if plan.Expired > 0 {
 		fmt.Fprintf(w, "Left out %s past expires_at.\n", term.Plural(plan.Expired, "message"))
 	}
+	r.elsewhere.print(w)
 	if plan.Total > 0 {
 		printGroups(w, plan)
 		if r.verb == outboxdb.Replay {
@@ -182,15 +205,24 @@ func printGroups(w io.Writer, plan *admin.Plan) {
 	const mostReasons = 15
 	if len(plan.Reasons) > 0 {
 		fmt.Fprint(w, "\n")
-		table, rest := term.NewTable(w, "MESSAGES", "OLDEST", "REASON"), plan.Total
-		for _, g := range plan.Reasons[:min(len(plan.Reasons), mostReasons)] {
-			table.Row(g.Count, term.Duration(plan.At.Sub(g.Oldest)), cmp.Or(g.Reason, "(never failed)"))
-			rest -= g.Count.N
+		table, rest, merged := term.NewTable(w, "MESSAGES", "OLDEST", "REASON"), plan.OtherReasons, false
+		for i, g := range plan.Reasons {
+			text := cmp.Or(term.Cut(g.Text(), 400), "(never failed)")
+			if i >= mostReasons {
+				rest.Groups, rest.Messages = rest.Groups+1, rest.Messages+g.Count.N
+				continue
+			} else if g.Errors > 1 {
+				text, merged = text+" ("+term.Plural(g.Errors, "different error")+")", true
+			}
+			table.Row(g.Count, term.Duration(plan.At.Sub(g.Oldest)), text)
 		}
-		if rest > 0 {
-			table.Row(humanize.Comma(rest), "", "(other reasons)")
+		if rest.Groups > 0 {
+			table.Row(humanize.Comma(rest.Messages), "", "("+term.Plural(rest.Groups, "other reason")+")")
 		}
 		table.Flush()
+		if merged || rest.Groups > 0 {
+			fmt.Fprintln(w, "`relay list --group error` counts each exact error, and --error-id selects one.")
+		}
 	}
 	fmt.Fprint(w, "\n")
 	table := term.NewTable(w, "MESSAGES", "AGE")

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -15,6 +16,7 @@ import (
 	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/config"
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
+	"github.com/outboxrelay/outbox-relay/internal/pasted"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -29,24 +31,31 @@ type story struct {
 	// Consumers stands apart too, since an inbox can outlast the outbox's row.
 	Consumers []admin.Event  `json:"consumers"`
 	Unread    []admin.Unread `json:"unread,omitempty"`
-	several   bool
+	// LookedFor ends with what was found, if anything was.
+	LookedFor []admin.Reading `json:"looked_for"`
+	// Matches is set in place of Messages when several ids fit. More says that it is not all of them.
+	Matches []outboxdb.Message `json:"matches,omitempty"`
+	More    bool               `json:"more,omitempty"`
+	several bool
 }
 
 func traceCommand() *cobra.Command {
 	var destination string
 	var withBody bool
 	cmd := &cobra.Command{
-		Use:   "trace ID",
+		Use:   "trace {ID | START OF AN ID | KEY}",
 		Short: "Tell one message's story",
 		Long: "Tell one message's story, and say which steps have evidence and which have none.\n" +
-			"Set RELAY_CONSUMER_DATABASE_URL to see who processed or parked it. `relay list --key` finds the id.",
+			"Set RELAY_CONSUMER_DATABASE_URL to see who processed or parked it. If several messages fit, it lists them.",
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if len(args) != 1 {
-				return fmt.Errorf("expected one message id, not %d; `relay list --key KEY` finds it", len(args))
-			}
-			id, err := outboxdb.ParseID(args[0])
-			if err != nil {
-				return fmt.Errorf("%w; if it is a key, try `relay list --key %s`", err, term.Word(args[0]))
+			// Spaces within a paste reach a command as several arguments.
+			text := strings.Join(args, " ")
+			if strings.TrimSpace(text) == "" {
+				return errors.New("expected one message id, the start of one, or a key")
+			} else if _, isOne := pasted.ID(text); !isOne && len(args) > 1 && len(pasted.IDsWithin(text)) > 1 {
+				return errors.New("expected one message id: run the command once for each")
+			} else if err := outboxdb.CheckText(text); err != nil {
+				return err
 			}
 			var settings traceSettings
 			if err := mistakes(config.Load(&settings)); err != nil {
@@ -56,11 +65,8 @@ func traceCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			s := story{ID: id, several: t.Several() && t.name == ""}
-			s.Unread, err = t.look(cmd.Context(), "", func(r reader) (err error) {
-				s.Messages, err = r.Trace(cmd.Context(), id, destination)
-				return err
-			})
+			s := story{Messages: []admin.Trace{}, several: t.Several() && t.name == ""}
+			s.Unread, err = t.look(cmd.Context(), "", func(r reader) error { return s.find(cmd.Context(), r, text, destination) })
 			if err != nil {
 				return err
 			}
@@ -72,7 +78,7 @@ func traceCommand() *cobra.Command {
 				}
 			}
 			err = cmp.Or(report(cmd, s, func(w io.Writer, s story) { s.print(w, withBody) }), consumerErr, attentionIf(len(s.Unread) > 0))
-			if err == nil && len(s.Messages) == 0 {
+			if err == nil && len(s.Messages) == 0 && !s.listsAKey() {
 				return exitError{exitNotFound, nil}
 			}
 			return err
@@ -83,9 +89,44 @@ func traceCommand() *cobra.Command {
 	return cmd
 }
 
+// find takes the first reading of a text that a message has.
+func (s *story) find(ctx context.Context, r reader, text, destination string) (err error) {
+	for _, reading := range admin.Readings(text) {
+		s.LookedFor = append(s.LookedFor, reading)
+		id := reading.Text
+		if reading.Kind != "id" {
+			found, page, err := admin.Search(ctx, r, []admin.Reading{reading}, destination, 0)
+			if err != nil {
+				return err
+			} else if found.Kind == "" {
+				continue
+			}
+			if len(page.Messages) == 0 || page.Next != "" && found.Kind != "id_end" ||
+				slices.ContainsFunc(page.Messages, func(m outboxdb.Message) bool { return m.ID != page.Messages[0].ID }) {
+				s.ID, s.Matches, s.More = "", page.Messages, page.Next != ""
+				return nil
+			}
+			id = page.Messages[0].ID
+		}
+		// The first id stands if none is found, since an inbox may know it.
+		s.ID = cmp.Or(s.ID, id)
+		if s.Messages, err = r.Trace(ctx, id, destination); err != nil || len(s.Messages) > 0 {
+			s.ID = id
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *story) lastReading() admin.Reading { return s.LookedFor[len(s.LookedFor)-1] }
+
+func (s *story) listsAKey() bool {
+	return (len(s.Matches) > 0 || s.More) && s.lastReading().Kind == "key"
+}
+
 func (s *story) askConsumers(ctx context.Context, url *config.Secret) error {
 	events := []admin.Event{{Step: "consumed", Text: "set RELAY_CONSUMER_DATABASE_URL to ask a consumer's inbox"}}
-	if url.IsSet() {
+	if url.IsSet() && s.ID != "" {
 		err := withSchema(ctx, url, "inbox", func(inbox *pgxpool.Pool) (err error) {
 			events, err = admin.ConsumerEvents(ctx, inbox, s.ID)
 			return blame(url.Source(), err)
@@ -102,21 +143,47 @@ func (s *story) askConsumers(ctx context.Context, url *config.Secret) error {
 	return nil
 }
 
+func (s *story) printMatches(w io.Writer) {
+	fmt.Fprintf(w, "Several messages have %s. Trace one by its id.\n\n", s.lastReading())
+	if len(s.Matches) > 0 {
+		printMessages(w, s.Matches, s.listsAKey())
+	}
+	if s.More && s.listsAKey() {
+		fmt.Fprintf(w, "\nFor the older ones: relay list --key %s\n", term.Word(s.lastReading().Text))
+	} else if s.More {
+		fmt.Fprint(w, "\nMore may match. Give more of the id: those made at about the same time start alike.\n")
+	}
+}
+
+func (s *story) printNothing(w io.Writer) {
+	what := cmp.Or(s.ID, "with that id or key")
+	switch {
+	case len(s.Unread) > 0:
+		fmt.Fprintf(w, "The message %s may be in an outbox that could not be read.\n", what)
+	case s.several:
+		fmt.Fprintf(w, "No outbox has the message %s.\n", what)
+	default:
+		fmt.Fprintf(w, "The outbox has no message %s.\n", what)
+	}
+	fmt.Fprint(w, "Looked for:\n")
+	for _, reading := range s.LookedFor {
+		fmt.Fprintf(w, "  %s\n", reading)
+	}
+	fmt.Fprint(w, "Retention may have removed it, or it may be in another database or destination. A key must match in full, and in case.\n")
+	if len(s.Consumers) > 0 {
+		printTimeline(w, s.Consumers)
+	}
+}
+
 func (s *story) print(w io.Writer, withBody bool) {
 	defer printIncomplete(w, s.Unread)
-	if len(s.Messages) == 0 {
-		const causes = "Its transaction rolled back or is still open, it is in another database or destination, or retention has removed it.\n"
-		switch {
-		case len(s.Unread) > 0:
-			fmt.Fprintf(w, "The message %s may be in an outbox that could not be read.\n", s.ID)
-		case s.several:
-			fmt.Fprintf(w, "No outbox has the message %s.\n"+causes, s.ID)
-		default:
-			fmt.Fprintf(w, "The outbox has no message %s.\n"+causes, s.ID)
-		}
-		if len(s.Consumers) > 0 {
-			printTimeline(w, s.Consumers)
-		}
+	switch {
+	case len(s.Matches) > 0 || s.More:
+		s.printMatches(w)
+	case len(s.Messages) == 0:
+		s.printNothing(w)
+	case s.lastReading().Kind != "id":
+		fmt.Fprintf(w, "One message has %s.\n\n", s.lastReading())
 	}
 	for i := range s.Messages {
 		if i > 0 {

@@ -181,3 +181,11 @@ func (x *Across) Trace(ctx context.Context, id, destination string) ([]Trace, er
 	traces, err := each(ctx, x, x.members, func(ctx context.Context, a *Admin) ([]Trace, error) { return a.Trace(ctx, id, destination) })
 	return append([]Trace{}, slices.Concat(traces...)...), err
 }
+
+// Elsewhere is Admin.Elsewhere for every destination of the outboxes but one.
+func (x *Across) Elsewhere(ctx context.Context, outbox string, verb outboxdb.Verb, f outboxdb.Filter) ([]outboxdb.Match, error) {
+	f.Destination = ""
+	others := slices.DeleteFunc(slices.Clone(x.members), func(m *member) bool { return m.Outbox == outbox })
+	matches, err := each(ctx, x, others, func(ctx context.Context, a *Admin) ([]outboxdb.Match, error) { return a.Elsewhere(ctx, verb, f) })
+	return slices.Concat(matches...), err
+}

@@ -12,6 +12,7 @@ import (
 
 // cursor is a place in a list across outboxes. That has two rounds, for the unfinished messages and
 // then the final ones, and each takes the outboxes by name. So a cursor holds when others come and go.
+// A key's messages all go in the first round, to keep their order.
 type cursor struct{ round, after, outbox string }
 
 const unfinishedRound, finalRound = "1", "2"
@@ -32,7 +33,7 @@ func parseCursor(text string) (cursor, error) {
 	return cursor{parts[0], parts[1], parts[2]}, nil
 }
 
-// List is Store.List for them all, with no filter by id.
+// List is Store.List for them all, with no filter by ids.
 func (x *Across) List(ctx context.Context, f outboxdb.Filter, after string, limit int) (*outboxdb.Page, error) {
 	f, err := f.Cleaned()
 	if err != nil {
@@ -49,7 +50,8 @@ func (x *Across) List(ctx context.Context, f outboxdb.Filter, after string, limi
 	for _, round := range []string{unfinishedRound, finalRound} {
 		l.filter = f
 		l.filter.Statuses = slices.DeleteFunc(slices.Clone(outboxdb.Statuses), func(status string) bool {
-			return !f.Wants(status) || slices.Contains(outboxdb.Unfinished, status) != (round == unfinishedRound)
+			first := f.Key != nil || f.IDStart != "" || slices.Contains(outboxdb.Unfinished, status)
+			return !f.Wants(status) || first != (round == unfinishedRound)
 		})
 		if round > from.round {
 			from = cursor{round: round}
@@ -128,16 +130,16 @@ func (l *listing) add(outbox string, messages []outboxdb.Message) {
 }
 
 // BlockedKeys is Store.BlockedKeys for them all.
-func (x *Across) BlockedKeys(ctx context.Context, destination string, limit int) (keys []outboxdb.BlockedKey, more bool, err error) {
+func (x *Across) BlockedKeys(ctx context.Context, destination string, limit int) (keys []outboxdb.BlockedKey, total int64, err error) {
 	if limit, err = outboxdb.PageSize(limit); err != nil {
-		return nil, false, err
+		return nil, 0, err
 	}
 	type blocked struct {
-		keys []outboxdb.BlockedKey
-		more bool
+		keys  []outboxdb.BlockedKey
+		total int64
 	}
 	all, err := each(ctx, x, x.members, func(ctx context.Context, a *Admin) (b blocked, err error) {
-		b.keys, b.more, err = a.BlockedKeys(ctx, destination, limit)
+		b.keys, b.total, err = a.BlockedKeys(ctx, destination, limit)
 		for i := range b.keys {
 			b.keys[i].Outbox = a.Outbox
 		}
@@ -145,8 +147,8 @@ func (x *Across) BlockedKeys(ctx context.Context, destination string, limit int)
 	})
 	keys = []outboxdb.BlockedKey{}
 	for _, b := range all {
-		keys, more = append(keys, b.keys...), more || b.more
+		keys, total = append(keys, b.keys...), total+b.total
 	}
 	slices.SortStableFunc(keys, func(a, b outboxdb.BlockedKey) int { return a.Since.Compare(b.Since) })
-	return keys[:min(len(keys), limit)], more || len(keys) > limit, err
+	return keys[:min(len(keys), limit)], total, err
 }

@@ -39,11 +39,12 @@ func (r *rig) reads() map[string]func() error {
 	return map[string]func() error{
 		"status":         func() error { _, err := r.Status(ctx, ""); return err },
 		"trace":          func() error { _, err := r.Trace(ctx, id, ""); return err },
-		"dead-letters":   func() error { _, err := r.DeadLetters(ctx, ""); return err },
+		"dead-letters":   func() error { _, err := r.Groups(ctx, Filter{}, false, 0, 0); return err },
 		"blocked-keys":   func() error { _, _, err := r.BlockedKeys(ctx, "", 0); return err },
 		"preview":        func() error { _, err := r.Preview(ctx, Retry, Filter{}); return err },
 		"list":           list(Filter{}),
 		"list-id":        list(Filter{IDs: []string{id}}),
+		"list-id-start":  list(Filter{IDStart: id[:4]}),
 		"list-key":       list(Filter{Key: new("k7")}),
 		"list-discarded": list(Filter{Statuses: []string{"discarded"}}),
 		"list-no-match":  list(Filter{Topic: "absent"}),

@@ -2,37 +2,49 @@ package admin
 
 import (
 	"cmp"
-	"context"
+	"hash/maphash"
+	"maps"
 	"slices"
-	"time"
 
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
 
 // Group is the messages that failed for one reason.
-type Group struct {
-	// Reason is the start of their last error, with long numbers written as N.
-	// It is empty for messages that never failed.
-	Reason  string           `json:"reason"`
-	Count   outboxdb.Count   `json:"messages"`
-	Oldest  time.Time        `json:"oldest"` // by Message.Time
-	Newest  time.Time        `json:"newest"`
-	Example outboxdb.Message `json:"example"`
-}
+type Group = outboxdb.Group
 
 const maxGroups = 100
 
-// grouping gathers messages by reason, and drops the reasons past maxGroups.
-type grouping map[string]*Group
+// grouping gathers a plan's messages by reason. It works on the very rows that
+// the plan takes, so its counts add up to the plan's.
+type grouping struct {
+	seed     maphash.Seed
+	byReason map[string]*Group
+	byError  map[uint64]*Group // by a hash, since errors can be long
+	// Past mostKept reasons, a new one has a count and nothing else.
+	unkept map[uint64]int64
+}
 
-func (gs grouping) add(m *outboxdb.Message) {
-	g := gs[m.Reason]
+// mostKept bounds a preview's memory, as each group holds a message.
+const mostKept = 100_000
+
+func newGrouping() *grouping {
+	return &grouping{maphash.MakeSeed(), map[string]*Group{}, map[uint64]*Group{}, map[uint64]int64{}}
+}
+
+func (gs *grouping) add(m *outboxdb.Message) {
+	exact := maphash.String(gs.seed, m.LastError)
+	g := gs.byError[exact]
 	if g == nil {
-		if len(gs) == maxGroups {
+		reason := outboxdb.ReasonOf(m.LastError)
+		if g = gs.byReason[reason]; g == nil && len(gs.byReason) == mostKept {
+			gs.unkept[maphash.String(gs.seed, reason)]++
 			return
+		} else if g == nil {
+			g = &Group{Reason: reason, Oldest: m.Time, Newest: m.Time, Example: *m}
+			gs.byReason[reason] = g
 		}
-		g = &Group{Reason: m.Reason, Oldest: m.Time, Newest: m.Time, Example: *m}
-		gs[m.Reason] = g
+		g.Errors++
+		gs.byError[exact] = g
 	}
 	g.Count.N++
 	if m.Time.Before(g.Oldest) {
@@ -43,30 +55,20 @@ func (gs grouping) add(m *outboxdb.Message) {
 	}
 }
 
-func (gs grouping) largestFirst(sampled bool) []Group {
-	groups := make([]Group, 0, len(gs))
-	for _, g := range gs {
-		g.Count.Capped = sampled
-		groups = append(groups, *g)
-	}
-	slices.SortFunc(groups, func(x, y Group) int {
-		return cmp.Or(cmp.Compare(y.Count.N, x.Count.N), cmp.Compare(x.Reason, y.Reason))
-	})
-	return groups
-}
-
-// DeadLetters groups up to 10,000 of a destination's dead messages by reason,
-// and returns up to 100 groups, the largest first. An empty name means all
-// destinations.
-func (a *Admin) DeadLetters(ctx context.Context, destination string) ([]Group, error) {
-	groups, sampled, seen := grouping{}, false, map[string]int{}
-	dead := outboxdb.Filter{Destination: destination, Statuses: []string{"dead"}}
-	err := a.EachUnfinished(ctx, dead, outboxdb.CountCap+1, func(m *outboxdb.Message) {
-		if seen[m.Destination]++; seen[m.Destination] > outboxdb.CountCap {
-			sampled = true
+// largest returns the first maxGroups, and counts the rest.
+func (gs *grouping) largest() (groups []Group, rest outboxdb.Tally) {
+	groups = []Group{}
+	for i, g := range slices.SortedFunc(maps.Values(gs.byReason), func(x, y *Group) int {
+		return cmp.Or(cmp.Compare(y.Count.N, x.Count.N), cmp.Compare(x.Example.Seq, y.Example.Seq))
+	}) {
+		if i < maxGroups {
+			groups = append(groups, *g)
 		} else {
-			groups.add(m)
+			rest.Groups, rest.Messages = rest.Groups+1, rest.Messages+g.Count.N
 		}
-	})
-	return groups.largestFirst(sampled), err
+	}
+	for _, n := range gs.unkept {
+		rest.Groups, rest.Messages = rest.Groups+1, rest.Messages+n
+	}
+	return groups, rest
 }

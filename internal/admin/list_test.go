@@ -50,7 +50,7 @@ func TestPagesAddUpToWhatAPlainQueryFinds(t *testing.T) {
 
 		`created_at >= '2020-01-03Z' AND created_at < '2020-01-06Z'`: {Since: day(3), Until: day(6)},
 	} {
-		order := fmt.Sprintf(`%[1]s, CASE WHEN %[1]s AND %[2]t THEN created_at END DESC, seq DESC`, `status IN ('sent', 'discarded', 'expired', 'unconfirmed')`, f.Key == nil)
+		order := fmt.Sprintf(`%[1]s AND %[2]t, CASE WHEN %[1]s AND %[2]t THEN created_at END DESC, seq DESC`, `status IN ('sent', 'discarded', 'expired', 'unconfirmed')`, f.Key == nil)
 		rows, _ := r.db.Query(t.Context(), `SELECT seq FROM outbox.messages WHERE `+condition+` ORDER BY `+order)
 		want, err := pgx.CollectRows(rows, pgx.RowTo[int64])
 		require.NoError(t, err)

@@ -23,10 +23,12 @@ type Plan struct {
 	Verb outboxdb.Verb `json:"action"`
 	// At is when it was made, by the database's clock. As a filter's Until, it
 	// keeps messages that were written later out of a second preview.
-	At      time.Time  `json:"at"`
-	Total   int64      `json:"total"`
-	Reasons []Group    `json:"reasons"` // the largest first, 100 at most
-	Ages    []AgeGroup `json:"ages"`    // the youngest first
+	At      time.Time `json:"at"`
+	Total   int64     `json:"total"`
+	Reasons []Group   `json:"reasons"` // the largest first, 100 at most
+	// OtherReasons counts what Reasons has no room for.
+	OtherReasons outboxdb.Tally `json:"other_reasons"`
+	Ages         []AgeGroup     `json:"ages"` // the youngest first
 	// Expired counts the matches that are left out because expires_at has passed.
 	Expired int64 `json:"expired"`
 	// Refused lists the ids that were asked for and are left out.
@@ -34,7 +36,7 @@ type Plan struct {
 
 	filter  outboxdb.Filter
 	targets map[string][]outboxdb.Target // by destination, in seq order
-	groups  grouping
+	groups  *grouping
 }
 
 // Fingerprint is the same for two plans only if they have the same messages, and nobody has acted on one in between.
@@ -73,20 +75,20 @@ var scopes = map[outboxdb.Verb]struct{ possible, usual []string }{
 	outboxdb.Replay:  {[]string{"sent"}, []string{"sent"}},
 }
 
-// Preview finds the messages that a verb would change. Without ids or statuses,
-// a retry takes dead and retrying messages, and a discard dead ones.
-func (a *Admin) Preview(ctx context.Context, verb outboxdb.Verb, f outboxdb.Filter) (*Plan, error) {
+// scoped cleans a filter, and gives it the statuses that a verb takes. Without ids
+// or statuses, a retry takes dead and retrying messages, and a discard dead ones.
+func scoped(verb outboxdb.Verb, f outboxdb.Filter) (outboxdb.Filter, error) {
 	f, err := f.Cleaned()
 	if err != nil {
-		return nil, err
+		return f, err
 	}
 	scope, known := scopes[verb]
 	if !known {
-		return nil, outboxdb.Invalid("%.60q is not an action: expected retry, discard or replay", verb)
+		return f, outboxdb.Invalid("%.60q is not an action: expected retry, discard or replay", verb)
 	}
 	for _, status := range f.Statuses {
 		if !slices.Contains(scope.possible, status) {
-			return nil, outboxdb.Invalid("%s does not take %s messages, only %s", verb, status, strings.Join(scope.possible, ", "))
+			return f, outboxdb.Invalid("%s does not take %s messages, only %s", verb, status, strings.Join(scope.possible, ", "))
 		}
 	}
 	if len(f.Statuses) == 0 {
@@ -94,8 +96,29 @@ func (a *Admin) Preview(ctx context.Context, verb outboxdb.Verb, f outboxdb.Filt
 			f.Statuses = scope.possible
 		}
 	}
+	return f, nil
+}
 
-	p := &Plan{Verb: verb, Refused: []Refusal{}, filter: f, targets: map[string][]outboxdb.Target{}, groups: grouping{}}
+// Elsewhere counts what a verb's filter, which has no ids, would match in the other destinations.
+func (a *Admin) Elsewhere(ctx context.Context, verb outboxdb.Verb, f outboxdb.Filter) ([]outboxdb.Match, error) {
+	f, err := scoped(verb, f)
+	if err != nil {
+		return nil, err
+	}
+	matches, err := a.MatchesElsewhere(ctx, f)
+	for i := range matches {
+		matches[i].Outbox = a.Outbox
+	}
+	return matches, err
+}
+
+// Preview finds the messages that a verb would change.
+func (a *Admin) Preview(ctx context.Context, verb outboxdb.Verb, f outboxdb.Filter) (*Plan, error) {
+	f, err := scoped(verb, f)
+	if err != nil {
+		return nil, err
+	}
+	p := &Plan{Verb: verb, Refused: []Refusal{}, filter: f, targets: map[string][]outboxdb.Target{}, groups: newGrouping()}
 	for _, name := range ageNames {
 		p.Ages = append(p.Ages, AgeGroup{Age: name})
 	}
@@ -113,7 +136,7 @@ func (a *Admin) Preview(ctx context.Context, verb outboxdb.Verb, f outboxdb.Filt
 			return p.Total <= maxPlan
 		})
 	default:
-		err = a.EachUnfinished(ctx, f, 0, func(m *outboxdb.Message) { p.add(m) })
+		err = a.EachUnfinished(ctx, f, func(m *outboxdb.Message) { p.add(m) })
 	}
 	if err != nil {
 		return nil, err
@@ -124,7 +147,8 @@ func (a *Admin) Preview(ctx context.Context, verb outboxdb.Verb, f outboxdb.Filt
 	for _, targets := range p.targets {
 		slices.SortFunc(targets, func(x, y outboxdb.Target) int { return cmp.Compare(x.Seq, y.Seq) })
 	}
-	p.Reasons = p.groups.largestFirst(false)
+	p.Reasons, p.OtherReasons = p.groups.largest()
+	p.groups = nil
 	return p, nil
 }
 
@@ -139,7 +163,7 @@ func (p *Plan) add(m *outboxdb.Message) bool {
 	}
 	age, _ := slices.BinarySearch(ageLimits, p.At.Sub(m.Time))
 	p.Ages[age].Messages++
-	if p.Verb != outboxdb.Replay {
+	if p.Verb != outboxdb.Replay && p.Total <= maxPlan {
 		p.groups.add(m)
 	}
 	return true

@@ -116,8 +116,9 @@ func TestApplyChangesOnlyWhatWasPreviewedAndStillQualifies(t *testing.T) {
 	r := newRig(t)
 	const dead = `INSERT INTO outbox.messages (topic, status, last_error) VALUES `
 	r.exec(dead + `('stays', 'dead', '17825792 bytes'), ('expires', 'dead', '20000000 bytes'), ('reused', 'dead', '30000 bytes'), ('other', 'dead', '312 NO_ROUTE')`)
-	groups, err := r.DeadLetters(t.Context(), "")
+	page, err := r.Groups(t.Context(), Filter{}, false, 0, 0)
 	require.NoError(t, err)
+	groups := page.Groups
 	require.Len(t, groups, 2)
 	assert.Equal(t, []string{"N bytes", "312 NO_ROUTE"}, []string{groups[0].Reason, groups[1].Reason})
 

@@ -46,6 +46,9 @@ func (a *Admin) Trace(ctx context.Context, id, destination string) ([]Trace, err
 	return traces, err
 }
 
+// keptFailures is how many a row records.
+const keptFailures = 10
+
 // tell fills in the timeline and the next step.
 func (t *Trace) tell() {
 	m := &t.Message
@@ -61,7 +64,10 @@ func (t *Trace) tell() {
 	if json.Unmarshal(t.Failures, &failures) != nil {
 		failures = nil // there are none, or someone has edited them
 	}
-	for _, f := range failures {
+	for i, f := range failures {
+		if i == 0 && len(failures) == keptFailures {
+			f.Error += " (only the last ten failures are kept)"
+		}
 		happened("failed", f.At, strings.ReplaceAll(f.Outcome, "_", " ")+": "+f.Error)
 	}
 	for _, action := range t.Actions {

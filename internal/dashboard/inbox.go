@@ -101,7 +101,7 @@ var inboxNotices = map[string]notice{
 // inboxFilter reads a page's address.
 func inboxFilter(r *request) (f inboxdb.Filter, err error) {
 	query := r.URL.Query()
-	f = inboxdb.Filter{Consumer: query.Get("consumer"), Reason: query.Get("reason"), State: query.Get("state"), IDOrKey: strings.TrimSpace(query.Get("q"))}
+	f = inboxdb.Filter{Consumer: query.Get("consumer"), Reason: query.Get("reason"), State: query.Get("state"), IDOrKey: query.Get("q")}
 	if query.Has("id") {
 		id, err := strconv.ParseInt(query.Get("id"), 10, 64)
 		if err != nil {
@@ -122,13 +122,22 @@ func (p *inboxPages) list(r *request) (view, error) {
 	}
 	query := r.URL.Query()
 	after, _ := strconv.ParseInt(query.Get("after"), 10, 64)
+	var lookedFor []string
+	if f.IDOrKey != "" {
+		if f, lookedFor, err = admin.SearchInbox(r.Context(), p.store, f, f.IDOrKey); err != nil {
+			return view{}, err
+		}
+	}
 	page, err := p.store.List(r.Context(), f, after, inboxPageSize)
-	data := map[string]any{"Filter": f, "Messages": page.Messages}
+	data := map[string]any{"Filter": f, "Messages": page.Messages, "LookedFor": lookedFor}
+	if lookedFor != nil {
+		data["Reading"] = lookedFor[len(lookedFor)-1]
+	}
 	if page.NextAfter != nil {
 		query.Set("after", fmt.Sprint(*page.NextAfter))
 		data["Newer"] = "messages?" + query.Encode()
 	}
-	return view{Template: "inbox_messages", Title: "Messages", Query: f.IDOrKey, Data: data}, err
+	return view{Template: "inbox_messages", Title: "Messages", Query: query.Get("q"), Data: data}, err
 }
 
 func (p *inboxPages) show(r *request) (view, error) {

@@ -14,13 +14,14 @@ import (
 const (
 	pageRows    = 50
 	blockedRows = 100
+	groupRows   = 100
 )
 
 // selection reads which of this destination's messages an address means. It
 // travels in the query, since a form would rewrite the line ends in a reason.
 func (d *Dashboard) selection(r *request) outboxdb.Filter {
 	query := r.URL.Query()
-	f := outboxdb.Filter{Destination: d.config.Destination, IDs: query["id"], Statuses: query["status"]}
+	f := outboxdb.Filter{Destination: d.config.Destination, IDs: query["id"], Statuses: query["status"], ErrorID: query.Get("error")}
 	if query.Has("reason") {
 		f.Reason = new(query.Get("reason"))
 	}
@@ -30,24 +31,65 @@ func (d *Dashboard) selection(r *request) outboxdb.Filter {
 	return f
 }
 
+type deadPage struct {
+	*outboxdb.GroupPage
+	// Reason is set on the page that splits one into its errors.
+	Reason *string
+	// First and Last number the groups shown, and Previous and Next are the addresses of the others.
+	First, Last    int64
+	Previous, Next string
+	Elsewhere      []outboxdb.Match
+
+	Retried, Discarded, Skipped int64
+}
+
 func (d *Dashboard) deadLetters(r *request) (view, error) {
-	groups, err := d.config.Admin.DeadLetters(r.Context(), d.config.Destination)
+	f := outboxdb.Filter{Destination: d.config.Destination, Statuses: []string{"dead"}, Reason: d.selection(r).Reason}
+	from := func(skip int64) string {
+		query := url.Values{"skip": {strconv.FormatInt(max(0, skip), 10)}}
+		if f.Reason != nil {
+			query.Set("reason", *f.Reason)
+		}
+		return "dead?" + query.Encode()
+	}
+	skip, err := strconv.ParseUint(cmp.Or(r.FormValue("skip"), "0"), 10, 31)
+	if err != nil {
+		return view{}, outboxdb.Invalid("%.60q is not a number of groups to skip", r.FormValue("skip"))
+	}
+	groups, err := d.config.Admin.Groups(r.Context(), f, f.Reason != nil, int(skip), groupRows)
+	if err != nil {
+		return view{}, err
+	}
+	page := deadPage{GroupPage: groups, Reason: f.Reason, First: int64(skip) + 1, Last: int64(skip) + int64(len(groups.Groups))}
 	number := func(name string) int64 {
 		n, _ := strconv.ParseInt(r.FormValue(name), 10, 64)
 		return n
 	}
-	return view{Template: "dead", Title: "Dead letters", Data: struct {
-		Groups                      []admin.Group
-		Retried, Discarded, Skipped int64
-	}{groups, number(string(outboxdb.Retry)), number(string(outboxdb.Discard)), number("skipped")}}, err
+	page.Retried, page.Discarded, page.Skipped = number(string(outboxdb.Retry)), number(string(outboxdb.Discard)), number("skipped")
+	switch {
+	case skip > 0 && len(groups.Groups) == 0:
+		return view{redirect: from(0)}, nil
+	case skip > 0:
+		page.Previous = from(int64(skip) - groupRows)
+	case len(groups.Groups) == 0:
+		// With too many destinations to ask, the page speaks only for its own.
+		if page.Elsewhere, err = d.config.Admin.MatchesElsewhere(r.Context(), f); err != nil && !errors.Is(err, outboxdb.ErrInvalid) {
+			return view{}, err
+		}
+	}
+	if page.Last < groups.Total.Groups {
+		page.Next = from(page.Last)
+	}
+	return view{Template: "dead", Title: "Dead letters", Data: page}, nil
 }
 
 func (d *Dashboard) blockedKeys(r *request) (view, error) {
-	keys, more, err := d.config.Admin.BlockedKeys(r.Context(), d.config.Destination, blockedRows)
+	keys, total, err := d.config.Admin.BlockedKeys(r.Context(), d.config.Destination, blockedRows)
 	return view{Template: "blocked", Title: "Blocked keys", Data: struct {
-		Keys []outboxdb.BlockedKey
-		More bool
-	}{keys, more}}, err
+		Keys  []outboxdb.BlockedKey
+		Total int64
+		More  bool
+	}{keys, total, total > int64(len(keys))}}, err
 }
 
 type listPage struct {
@@ -56,7 +98,12 @@ type listPage struct {
 	Older string // the address of the next page
 	// Elsewhere marks messages of other destinations, which these pages do not open.
 	Elsewhere bool
-	Searched  bool
+	// OfKey marks the messages of one key.
+	OfKey bool
+	// A search looked for these in turn, and found one. OnlyHere is set if it could not ask other destinations.
+	LookedFor []admin.Reading
+	Found     admin.Reading
+	OnlyHere  bool
 	// Everywhere is the address of the same search in all outboxes, if there are many.
 	Everywhere string
 }
@@ -67,12 +114,14 @@ func (d *Dashboard) messages(r *request) (view, error) {
 	if err != nil {
 		return view{}, err
 	}
-	list := listPage{Heading: "Messages", Page: page, Older: older(r.URL.Query(), page)}
+	list := listPage{Heading: "Messages", Page: page, Older: older(r.URL.Query(), page), OfKey: f.Key != nil}
 	if len(f.Statuses) > 0 {
 		list.Heading = "Messages that are " + strings.Join(f.Statuses, " or ")
 	}
 	if subject := cmp.Or(f.Key, f.Reason); subject != nil {
 		list.Subject = *subject
+	} else if f.ErrorID != "" && len(page.Messages) > 0 {
+		list.Subject = page.Messages[0].LastError
 	}
 	return view{Template: "messages", Title: list.Heading, Data: list}, nil
 }
@@ -83,52 +132,4 @@ func older(query url.Values, page *outboxdb.Page) string {
 	}
 	query.Set("after", page.Next)
 	return "messages?" + query.Encode()
-}
-
-// pastedAround is what comes along when people copy a key or a name.
-const pastedAround = " \t\r\n\"'\uFEFF"
-
-// guesses tries a text as an id, as a key, and as a key that was pasted with spaces or quotes.
-func guesses(text string) (all []outboxdb.Filter) {
-	if id, err := outboxdb.ParseID(text); err == nil {
-		all = append(all, outboxdb.Filter{IDs: []string{id}})
-	}
-	all = append(all, outboxdb.Filter{Key: &text})
-	if bare := strings.Trim(text, pastedAround); bare != text {
-		all = append(all, outboxdb.Filter{Key: &bare})
-	}
-	return all
-}
-
-// search looks in other destinations last rather than not at all, since a
-// message in the wrong one is a common reason for "it never arrived".
-func (d *Dashboard) search(r *request) (view, error) {
-	text := r.FormValue("q")
-	list := listPage{Heading: "Search", Subject: text, Searched: true, Page: &outboxdb.Page{}}
-	if r.IsMany {
-		list.Everywhere = r.Root + "search?" + url.Values{"q": {text}}.Encode()
-	}
-	found := func() (view, error) { return view{Template: "messages", Title: "Search", Query: text, Data: list}, nil }
-	for _, destination := range []string{d.config.Destination, ""} {
-		for _, f := range guesses(text) {
-			f.Destination = destination
-			page, err := d.config.Admin.List(r.Context(), f, "", pageRows)
-			switch {
-			case destination == "" && errors.Is(err, outboxdb.ErrInvalid): // too many destinations to look through
-				continue
-			case err != nil:
-				return view{}, err
-			case destination == "" && len(page.Messages) > 0:
-				list.Page, list.Elsewhere = page, true
-				return found()
-			case destination == "" || len(page.Messages) == 0 && page.Next == "":
-				continue
-			case f.Key == nil:
-				return view{redirect: "message?id=" + f.IDs[0]}, nil
-			}
-			list.Page, list.Older = page, older(url.Values{"key": {*f.Key}}, page)
-			return found()
-		}
-	}
-	return found()
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
 
@@ -19,10 +20,11 @@ const (
 )
 
 type searchPage struct {
-	Text     string
-	Searched int
-	Found    []findings
-	Missed   []miss
+	Text      string
+	LookedFor []admin.Reading
+	Searched  int
+	Found     []findings
+	Missed    []miss
 	// MoreMissed did not fit on the page.
 	MoreMissed int
 	// Left were not reached, of which Next is the first. Rest is the address that searches them.
@@ -32,9 +34,10 @@ type searchPage struct {
 
 // findings is what one outbox has.
 type findings struct {
-	Outbox string
-	Hits   []hit
-	More   string // the address of its own search, if that may find more
+	Outbox  string
+	Reading admin.Reading
+	Hits    []hit
+	More    string // the address of its own search, if that may find more
 }
 
 type hit struct {
@@ -51,12 +54,13 @@ func (m *Many) search(r *request) (view, error) {
 	if err := outboxdb.CheckText(page.Text); err != nil {
 		return view{}, err
 	}
+	page.LookedFor = admin.Readings(page.Text)
 	each, from := m.site.readLimit/5, r.FormValue("from")
 	end, _ := r.Context().Deadline()
 	left := slices.DeleteFunc(slices.Clone(m.daemon.Outboxes()), func(o Outbox) bool { return o.Name < from })
 	for hits := 0; len(left) > 0 && hits < foundInAll && time.Until(end) > each && r.Context().Err() == nil; left = left[1:] {
 		ctx, cancel := context.WithTimeout(r.Context(), each)
-		found, err := m.lookIn(ctx, left[0], page.Text)
+		found, err := m.lookIn(ctx, left[0], page.Text, page.LookedFor)
 		if err != nil && ctx.Err() != nil {
 			err = errors.New("it did not answer in time")
 		}
@@ -80,31 +84,27 @@ func (m *Many) search(r *request) (view, error) {
 	return view{Template: "found", Title: "Search", Query: page.Text, Data: page}, nil
 }
 
-func (m *Many) lookIn(ctx context.Context, o Outbox, text string) (findings, error) {
+func (m *Many) lookIn(ctx context.Context, o Outbox, text string, readings []admin.Reading) (findings, error) {
 	found := findings{Outbox: o.Name}
 	if o.Err != nil {
 		return found, o.Err
 	}
-	for _, f := range guesses(text) {
-		page, err := o.DB.Store().List(ctx, f, "", foundInEach)
-		if err != nil {
-			return found, err
+	reading, page, err := admin.Search(ctx, o.DB.Store(), readings, "", foundInEach)
+	if err != nil {
+		return found, err
+	}
+	found.Reading = reading
+	first := folder(o.Name, m.daemon.Destinations[0].Name)
+	for _, message := range slices.Backward(page.Messages) {
+		h := hit{Message: message}
+		if slices.ContainsFunc(m.daemon.Destinations, func(d Destination) bool { return d.Name == message.Destination }) {
+			h.Folder = folder(o.Name, message.Destination)
+			first = h.Folder
 		}
-		first := folder(o.Name, m.daemon.Destinations[0].Name)
-		for _, message := range slices.Backward(page.Messages) {
-			h := hit{Message: message}
-			if slices.ContainsFunc(m.daemon.Destinations, func(d Destination) bool { return d.Name == message.Destination }) {
-				h.Folder = folder(o.Name, message.Destination)
-				first = h.Folder
-			}
-			found.Hits = slices.Insert(found.Hits, 0, h)
-		}
-		if page.Next != "" {
-			found.More = first + "search?" + url.Values{"q": {text}}.Encode()
-		}
-		if len(found.Hits) > 0 {
-			break
-		}
+		found.Hits = slices.Insert(found.Hits, 0, h)
+	}
+	if page.Next != "" {
+		found.More = first + "search?" + url.Values{"q": {text}}.Encode()
 	}
 	return found, nil
 }

@@ -48,7 +48,7 @@ type tablePage struct {
 
 // table is public, and asks no database.
 func (m *Many) table(r *request) (view, error) {
-	page := tablePage{Name: strings.Trim(r.FormValue("name"), pastedAround), State: r.FormValue("state")}
+	page := tablePage{Name: strings.Trim(r.FormValue("name"), " \t\r\n\"'“”‘’`\u00a0\u200b\uFEFF"), State: r.FormValue("state")}
 	var rows []row
 	var waiting int64
 	for _, p := range m.places() {

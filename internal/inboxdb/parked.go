@@ -26,17 +26,19 @@ type Filter struct {
 	Consumer, Reason string
 	State            string // one of States
 	IDOrKey          string // the message's own id, or its key
+	IDStart          string // the start of the message's own id, in lower case
 }
 
 // args are the first of a statement that has matches.
 func (f Filter) args(more ...any) []any {
-	return append([]any{f.IDs, f.Consumer, f.Reason, f.State, f.IDOrKey}, more...)
+	return append([]any{f.IDs, f.Consumer, f.Reason, f.State, []string{f.IDOrKey, f.IDStart}}, more...)
 }
 
 const (
 	matches = `($1::bigint[] IS NULL OR p.id = ANY ($1)) AND $2::text IN ('', p.consumer) AND $3::text IN ('', p.reason)
 		AND $4::text IN ('', CASE WHEN p.run_after IS NULL THEN 'parked' WHEN p.reason = 'waiting' THEN 'waiting' ELSE 'retrying' END)
-		AND ($5::text IN ('', p.message_id) OR p.key = convert_to($5, 'UTF8'))`
+		AND (($5::text[])[1] IN ('', p.message_id) OR p.key = convert_to(($5::text[])[1], 'UTF8'))
+		AND (($5::text[])[2] = '' OR starts_with(lower(p.message_id), ($5::text[])[2]))`
 	// sameKey holds for the messages f of p's key. Follow it with inKeyOrder.
 	sameKey    = `f.consumer = p.consumer AND sha256(f.key) BETWEEN sha256(p.key) AND sha256(p.key)`
 	inKeyOrder = ` ORDER BY sha256(f.key), f.id`

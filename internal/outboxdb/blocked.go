@@ -22,32 +22,26 @@ type BlockedKey struct {
 
 const heldCap = 1000
 
-// BlockedKeys returns up to limit keys (0 means 50) that have held messages,
-// the longest blocked first, and whether there are more. It chooses among 1,000
-// keys of each destination. An empty name means all destinations.
-func (s Store) BlockedKeys(ctx context.Context, destination string, limit int) (keys []BlockedKey, more bool, err error) {
+// BlockedKeys returns up to limit keys (0 means 50) that have held messages, the
+// longest blocked first, and how many there are in all. An empty name means all destinations.
+func (s Store) BlockedKeys(ctx context.Context, destination string, limit int) (keys []BlockedKey, total int64, err error) {
 	if limit, err = PageSize(limit); err != nil {
-		return nil, false, err
+		return nil, 0, err
 	}
 	destinations, err := s.destinationsOf(ctx, destination)
 	if err != nil {
-		return nil, false, err
+		return nil, 0, err
 	}
 	keys = []BlockedKey{}
-	err = s.read(ctx, func(b *pgx.Batch) {
-		for _, name := range destinations {
-			k := BlockedKey{Destination: name}
-			eachRow(b.Queue(heldKeysSQL, name, BeforeAllKeys.Lane, "", keyCap+1),
-				[]any{nil, &k.Key, instant{&k.Since}}, func() { keys = append(keys, k) })
+	for _, name := range destinations {
+		oldest, n, err := s.oldestHeld(ctx, name, limit)
+		if err != nil {
+			return nil, 0, err
 		}
-	})
-	if err != nil {
-		return nil, false, err
+		keys, total = append(keys, oldest...), total+n
 	}
 	slices.SortStableFunc(keys, func(x, y BlockedKey) int { return x.Since.Compare(y.Since) })
-	if len(keys) > limit {
-		keys, more = keys[:limit], true
-	}
+	keys = keys[:min(len(keys), limit)]
 	err = s.read(ctx, func(b *pgx.Batch) {
 		for i := range keys {
 			k := &keys[i]
@@ -55,7 +49,28 @@ func (s Store) BlockedKeys(ctx context.Context, destination string, limit int) (
 			queueHeld(b, k.Destination, k.Key, 0, &k.Held)
 		}
 	})
-	return keys, more, err
+	return keys, total, err
+}
+
+// oldestHeld counts a destination's blocked keys, and returns some that include the limit oldest.
+// Hopping from key to key suits a few keys with long queues, and reading every held row suits many keys.
+func (s Store) oldestHeld(ctx context.Context, destination string, limit int) (keys []BlockedKey, total int64, err error) {
+	k := BlockedKey{Destination: destination}
+	keep := func() { keys = append(keys, k) }
+	err = s.read(ctx, func(b *pgx.Batch) {
+		eachRow(b.Queue(heldKeysSQL, destination, BeforeAllKeys.Lane, "", keyCap+1), []any{nil, &k.Key, instant{&k.Since}}, keep)
+	})
+	if err != nil || len(keys) <= keyCap {
+		return keys, int64(len(keys)), err
+	}
+	keys = nil
+	err = s.read(ctx, func(b *pgx.Batch) {
+		b.Queue(roomToGroup)
+		eachRow(b.Queue(`SELECT key, min(created_at), count(*) OVER () FROM outbox.messages
+			WHERE destination = $1 AND status = 'held' AND key IS NOT NULL GROUP BY lane, key ORDER BY 2, min(seq) LIMIT $2::int`, destination, limit),
+			[]any{&k.Key, instant{&k.Since}, &total}, keep)
+	})
+	return keys, total, err
 }
 
 func ofKey(status string) string {

@@ -7,8 +7,9 @@ import (
 	"time"
 	"unicode/utf8"
 
-	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
+
+	"github.com/outboxrelay/outbox-relay/internal/pasted"
 )
 
 const maxIDs = 10_000
@@ -22,24 +23,30 @@ type Filter struct {
 	Key         *string   `json:"key,omitempty"`
 	Since       time.Time `json:"since,omitzero"` // Message.Time is at or after this
 	Until       time.Time `json:"until,omitzero"` // and before this
-	// Reason is exactly that of a Message.
+	// Reason is exactly the ReasonOf a last error.
 	Reason *string `json:"reason,omitempty"`
 	// Error is any part of the last error or of its Reason, in any case.
 	Error string `json:"error,omitempty"`
+	// ErrorID is that of a Group, and stands for one whole last error.
+	ErrorID string `json:"error_id,omitempty"`
+	// IDStart and IDEnd are hex digits, as from package pasted. Only List takes IDStart.
+	IDStart, IDEnd string `json:"-"`
 }
 
 // NarrowsIDs tells whether a message that exists can fail the filter, whatever its status.
 func (f Filter) NarrowsIDs() bool {
-	return f.Destination != "" || f.Topic != "" || f.Key != nil || !f.Since.IsZero() || !f.Until.IsZero() || f.Reason != nil || f.Error != ""
+	return f.Destination != "" || f.Topic != "" || f.Key != nil || !f.Since.IsZero() || !f.Until.IsZero() || f.Reason != nil || f.Error != "" || f.ErrorID != ""
 }
 
 // ParseID reads a message id as people paste it, and returns its usual form.
 func ParseID(text string) (string, error) {
-	id, err := uuid.Parse(strings.Trim(text, " \t\r\n\"',\uFEFF"))
-	if err != nil {
-		return "", Invalid("%.60q is not a message id: expected a UUID", text)
+	if id, ok := pasted.ID(text); ok {
+		return id, nil
 	}
-	return id.String(), nil
+	if digits, ok := pasted.IDStart(text); ok {
+		return "", Invalid("%.60q is not a message id, though it may be the start of one: `relay trace %s` gives the whole id", text, digits)
+	}
+	return "", Invalid("%.60q is not a message id: expected a UUID", text)
 }
 
 // CheckText refuses what a text column cannot hold.
@@ -75,6 +82,11 @@ func (f Filter) Cleaned() (Filter, error) {
 		}
 		statuses = append(statuses, status)
 	}
+	if given := f.ErrorID; given != "" {
+		if f.ErrorID = strings.ToLower(pasted.Bare(given)); len(f.ErrorID) != 16 || strings.Trim(f.ErrorID, "0123456789abcdef") != "" {
+			return f, Invalid("%.60q is not the id of an error: `relay list --group error` gives those", given)
+		}
+	}
 	slices.Sort(ids)
 	f.IDs, f.Statuses = slices.Compact(ids), statuses
 	return f, CheckText(f.Destination, f.Topic, f.Error, *cmp.Or(f.Key, new("")), *cmp.Or(f.Reason, new("")))
@@ -103,6 +115,8 @@ func (f Filter) where() string {
 	add(!f.Until.IsZero(), timeSQL+` < @until`)
 	add(f.Reason != nil, reasonSQL+` = @reason`)
 	add(f.Error != "", `(strpos(lower(last_error), lower(@error)) > 0 OR strpos(lower(`+reasonSQL+`), lower(@error)) > 0)`)
+	add(f.ErrorID != "", errorIDSQL+` = @error_id`)
+	add(f.IDEnd != "", `right(id::text, 12) = @id_end`)
 	return sql
 }
 
@@ -110,6 +124,7 @@ func (f Filter) args(destination string) pgx.NamedArgs {
 	return pgx.NamedArgs{
 		"destination": destination, "only_destination": f.Destination, "ids": f.IDs, "statuses": f.Statuses,
 		"topic": f.Topic, "key": f.Key, "since": f.Since, "until": f.Until, "reason": f.Reason, "error": f.Error,
+		"error_id": f.ErrorID, "id_end": f.IDEnd,
 	}
 }
 

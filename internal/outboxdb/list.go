@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -28,8 +29,8 @@ type Page struct {
 	SearchedTo time.Time `json:"searched_to,omitzero"`
 }
 
-// position is a place in a list. Unfinished rows come first, by seq. Final ones
-// follow by time, or by seq within a key, since that is what their indexes give.
+// position is a place in a list. Unfinished rows come first, by seq. Final ones follow by
+// time, since that is what their indexes give. A key's rows all go by seq, as if unfinished.
 type position struct {
 	final  bool
 	micros int64
@@ -57,11 +58,10 @@ func parsePosition(text string) (p position, err error) {
 }
 
 func (f Filter) positionOf(m *Message) position {
-	p := position{final: slices.Contains(finalStatuses, m.Status), seq: m.Seq}
-	if p.final && f.Key == nil {
-		p.micros = m.Time.UnixMicro()
+	if f.Key == nil && slices.Contains(finalStatuses, m.Status) {
+		return position{final: true, micros: m.Time.UnixMicro(), seq: m.Seq}
 	}
-	return p
+	return position{seq: m.Seq}
 }
 
 func (p position) compare(q position) int {
@@ -82,8 +82,9 @@ type candidate struct {
 }
 
 // List returns up to limit messages: the unfinished ones, then the final ones,
-// each newest first. after is empty, or the Next of the page before. A limit of
-// 0 means 50. A filter with ids has only one page.
+// each newest first. A key's go by seq alone. after is empty, or the Next of the
+// page before. A limit of 0 means 50. A filter with ids has only one page. So has
+// one with the start of an id, whose Next only tells that more may match.
 func (s Store) List(ctx context.Context, f Filter, after string, limit int) (*Page, error) {
 	f, err := f.Cleaned()
 	if err != nil {
@@ -98,6 +99,8 @@ func (s Store) List(ctx context.Context, f Filter, after string, limit int) (*Pa
 	}
 	if len(f.IDs) > 0 {
 		return s.byID(ctx, f)
+	} else if f.IDStart != "" {
+		return s.byIDStart(ctx, f, limit)
 	}
 	destinations, err := s.destinationsOf(ctx, f.Destination)
 	if err != nil {
@@ -124,23 +127,38 @@ func (s Store) byID(ctx context.Context, f Filter) (*Page, error) {
 	})
 }
 
+// byIDStart reads a range of the primary key.
+func (s Store) byIDStart(ctx context.Context, f Filter, limit int) (*Page, error) {
+	args, rest := f.args(""), 32-len(f.IDStart)
+	args["low"], args["high"] = f.IDStart+strings.Repeat("0", rest), f.IDStart+strings.Repeat("f", rest)
+	args["limit"], args["budget"] = limit+1, searchBudget
+	page := &Page{Messages: []Message{}}
+	return page, s.read(ctx, func(b *pgx.Batch) {
+		var c candidate
+		eachRow(b.Queue(f.searchSQL(`SELECT `+searchedColumns+` FROM outbox.messages WHERE id BETWEEN @low::uuid AND @high::uuid ORDER BY id`), args),
+			append(c.fields(), &c.matches, &c.last), func() {
+				if c.last || len(page.Messages) == limit {
+					page.Next = "more"
+				}
+				if c.matches && len(page.Messages) < limit {
+					page.Messages = append(page.Messages, c.Message)
+				}
+			})
+	})
+}
+
 // EachUnfinished calls fn with the unfinished messages that match, in no order.
-// Unless most is 0, it stops at that many of each destination and stuck status.
-func (s Store) EachUnfinished(ctx context.Context, f Filter, most int, fn func(*Message)) error {
+func (s Store) EachUnfinished(ctx context.Context, f Filter, fn func(*Message)) error {
 	destinations, err := s.destinationsOf(ctx, f.Destination)
 	if err != nil {
 		return err
-	}
-	tail := `OFFSET 0`
-	if most > 0 {
-		tail = fmt.Sprint(`ORDER BY lane LIMIT `, most)
 	}
 	return s.read(ctx, func(b *pgx.Batch) {
 		var m Message
 		for _, destination := range destinations {
 			for _, status := range Unfinished {
 				if f.Wants(status) {
-					eachRow(b.Queue(f.unfinishedSQL(status, tail), f.args(destination)), m.fields(), func() { fn(&m) })
+					eachRow(b.Queue(f.unfinishedSQL(status, `OFFSET 0`), f.args(destination)), m.fields(), func() { fn(&m) })
 				}
 			}
 		}
@@ -183,7 +201,7 @@ func (s Store) page(ctx context.Context, f Filter, destinations []string, from p
 				continue // one index range serves all destinations
 			}
 			final := finalStart
-			if from.final {
+			if from.final || f.Key != nil {
 				final = from
 			}
 			args["time"], args["seq"] = time.UnixMicro(final.micros), final.seq
@@ -216,16 +234,17 @@ func (s Store) page(ctx context.Context, f Filter, destinations []string, from p
 
 var searchedColumns, finalOfKeySQL = statement("searched_columns"), statement("final_of_key")
 
-// finalSQL gives a statement for each index range that the filter needs. Each
-// returns its first matches, and the row at which its budget ran out.
+// searchSQL returns the first matches among some rows, and the row at which its budget ran out.
+func (f Filter) searchSQL(rows string) string {
+	return `SELECT ` + messageColumns + `, matches, n = @budget FROM (
+			SELECT *, coalesce(` + f.where() + `, false) AS matches, row_number() OVER (ROWS UNBOUNDED PRECEDING) AS n
+			FROM (` + rows + ` LIMIT @budget::bigint) affordable
+		) judged WHERE matches OR n = @budget LIMIT @limit`
+}
+
+// finalSQL gives a searchSQL for each index range that the filter needs.
 func (f Filter) finalSQL() (statements []string) {
-	search := func(rows string) {
-		statements = append(statements, `
-			SELECT `+messageColumns+`, matches, n = @budget FROM (
-				SELECT *, coalesce(`+f.where()+`, false) AS matches, row_number() OVER (ROWS UNBOUNDED PRECEDING) AS n
-				FROM (`+rows+` LIMIT @budget::bigint) affordable
-			) judged WHERE matches OR n = @budget LIMIT @limit`)
-	}
+	search := func(rows string) { statements = append(statements, f.searchSQL(rows)) }
 	inRange := ` AND destination = @destination AND ` + timeSQL + ` <= @time AND (` + timeSQL + ` < @time OR seq < @seq)`
 	if !f.Since.IsZero() {
 		inRange += ` AND ` + timeSQL + ` >= @since`

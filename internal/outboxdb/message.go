@@ -16,12 +16,8 @@ var finalStatuses = Statuses[5:]
 
 var isFinal = statement("is_final")
 
-const (
-	// timeSQL is the expression that the indexes of final rows hold.
-	timeSQL = `coalesce(sent_at, closed_at, created_at)`
-	// Long numbers are sizes and offsets, which would make each row its own group.
-	reasonSQL = `regexp_replace(left(coalesce(last_error, ''), 300), '[0-9]{4,}', 'N', 'g')`
-)
+// timeSQL is the expression that the indexes of final rows hold.
+const timeSQL = `coalesce(sent_at, closed_at, created_at)`
 
 // Message is a row without its headers and body.
 type Message struct {
@@ -46,16 +42,14 @@ type Message struct {
 
 	Lane    int   `json:"-"`
 	Actions int32 `json:"-"` // how many operators' actions have changed it
-	// Reason is the start of LastError, with long numbers written as N.
-	Reason string `json:"-"`
 }
 
 const messageColumns = `id, destination, seq, status, topic, key, size, attempts, replays, coalesce(last_error, '') AS last_error, ` +
-	timeSQL + ` AS time, created_at, sent_at, deliver_at, expires_at, lane, coalesce(cardinality(action_ids), 0) AS actions, ` + reasonSQL + ` AS reason`
+	timeSQL + ` AS time, created_at, sent_at, deliver_at, expires_at, lane, coalesce(cardinality(action_ids), 0) AS actions`
 
 func (m *Message) fields() []any {
 	return []any{&m.ID, &m.Destination, &m.Seq, &m.Status, &m.Topic, &m.Key, &m.Size, &m.Attempts, &m.Replays, &m.LastError,
-		instant{&m.Time}, instant{&m.CreatedAt}, instant{&m.SentAt}, instant{&m.DeliverAt}, instant{&m.ExpiresAt}, &m.Lane, &m.Actions, &m.Reason}
+		instant{&m.Time}, instant{&m.CreatedAt}, instant{&m.SentAt}, instant{&m.DeliverAt}, instant{&m.ExpiresAt}, &m.Lane, &m.Actions}
 }
 
 // PostgreSQL has infinities and years that JSON cannot write. These stand in.
