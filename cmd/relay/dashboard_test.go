@@ -66,7 +66,7 @@ func TestDashboardOfARunningRelay(t *testing.T) {
 	form := url.Values{"until": {time.Now().Format(time.RFC3339)}}
 	preview := post("/retry?id="+id, form) // it has seen nothing yet, so it is asked
 	form.Set("seen", regexp.MustCompile(`name="seen" value="(\w+)"`).FindStringSubmatch(preview)[1])
-	assert.Contains(t, post("/retry?id="+id, form), "by on-call")
+	assert.Contains(t, post("/retry?id="+id, form), "on-call via the dashboard")
 	eventually(t, `"second"`, p.stdout.String)
 	assert.Regexp(t, `(?s)"first".*"second"`, p.stdout.String())
 	assert.NotContains(t, p.stderr.String(), token)

@@ -176,7 +176,7 @@ func TestInboxRetryRunsAKeyInOrder(t *testing.T) {
 	mustQuery(t, c.url, `DELETE FROM broken; UPDATE inbox.parked SET attempts = 99 WHERE id = 1`)
 	inboxSession(t, c.url, `
 $ relay inbox retry 1 9
-relay: no parked message has the id 9, so nothing was changed; see `+"`relay inbox list`"+`
+relay: no parked message has the id 9, so nothing was changed: it may have run already; see `+"`relay inbox list`"+`
 [exit 4]
 $ relay inbox retry 2 --json
 {"retried":1,"behind":1}
@@ -204,7 +204,7 @@ func TestInboxDiscardReleasesTheKeyAndStopsOnlyTrueCopies(t *testing.T) {
 	mustQuery(t, c.url, `DELETE FROM broken`)
 	inboxSession(t, c.url, `
 $ relay inbox discard 1 9
-relay: no parked message has the id 9, so nothing was changed; see `+"`relay inbox list`"+`
+relay: no parked message has the id 9, so nothing was changed: it may have run already; see `+"`relay inbox list`"+`
 [exit 4]
 $ relay inbox discard 1,3 4 5 5
 Discarded 1 (failed). Later copies count as done.

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -53,9 +54,9 @@ func pausing(pause bool, cmd *cobra.Command) *cobra.Command {
 					return err
 				}
 			}
-			change, did, same := a.Resume, "Resumed %s.\n", "%s was not paused.\n"
+			change, inForce, did, same := a.Resume, a.Resumed, "Resumed %s.\n", "%s was not paused.\n"
 			if pause {
-				change, did, same = a.Pause, "Paused %s. No batch is in flight.\n", "%s was paused already.\n"
+				change, inForce, did, same = a.Pause, a.Paused, "Paused %s. No batch is in flight.\n", "%s was paused already.\n"
 			}
 			progress := term.StartProgress(cmd.ErrOrStderr(), "Waiting for the batches in flight")
 			changed, err := change(ctx, destination, named(by))
@@ -63,15 +64,32 @@ func pausing(pause bool, cmd *cobra.Command) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if !changed {
-				did = same
-			}
 			outcome := map[string]any{"destination": destination, "paused": pause, "changed": changed}
 			if a.Outbox != "" {
 				outcome["outbox"] = a.Outbox
 			}
-			return report(cmd, outcome, func(w io.Writer, _ map[string]any) { fmt.Fprintf(w, did, term.Word(destination)+inOutbox(a.Outbox)) })
+			var earlier *outboxdb.Action
+			var problems []admin.Problem
+			if !changed {
+				did = same
+				earlier, err = inForce(ctx, destination)
+			} else if !pause {
+				problems, err = a.Standstills(ctx, destination)
+			}
+			return cmp.Or(report(cmd, outcome, func(w io.Writer, _ map[string]any) {
+				fmt.Fprintf(w, did, term.Word(destination)+inOutbox(a.Outbox))
+				if earlier != nil {
+					fmt.Fprintf(w, "There was a %s.\n", term.Line(admin.Did(earlier)))
+				}
+				printStandstills(w, problems)
+			}), err)
 		})
 	}
 	return cmd
+}
+
+func printStandstills(w io.Writer, problems []admin.Problem) {
+	for _, p := range problems {
+		fmt.Fprintf(w, "%s. %s.\n", term.Line(p.Text), term.Line(p.Next))
+	}
 }

@@ -80,6 +80,8 @@ type repairOutcome struct {
 	elsewhere
 	admin.Result
 	Applied bool `json:"applied"`
+	// Problems say why the messages that were retried will not move.
+	Problems []admin.Problem `json:"problems,omitempty"`
 }
 
 func (r *repair) run(cmd *cobra.Command, args []string) (err error) {
@@ -125,12 +127,14 @@ func (r *repair) run(cmd *cobra.Command, args []string) (err error) {
 		var failure error
 		switch {
 		case outcome.Applied:
-			outcome.Result, failure = r.apply(cmd, a, plan)
+			if outcome.Result, failure = r.apply(cmd, a, plan); failure == nil && r.verb == outboxdb.Retry && outcome.Changed > 0 {
+				outcome.Problems, failure = a.Standstills(ctx, plan.Destinations()...)
+			}
 		case plan.Total > 0:
 			failure = exitError{exitNeedsYes, fmt.Errorf("nothing has changed yet; add --yes to %s them\n"+
 				"It selects anew: to keep to this range of time, also add %s", r.verb, sameTimes(r.filter, plan))}
 		}
-		if failure == nil && len(plan.Refused) > 0 {
+		if failure == nil && (len(plan.Refused) > 0 || byID && outcome.Skipped > 0) {
 			failure = exitError{exitNotFound, nil}
 		}
 		return cmp.Or(report(cmd, outcome, r.printResult), failure)
@@ -242,4 +246,8 @@ func (r *repair) printResult(w io.Writer, outcome repairOutcome) {
 	} else if outcome.Changed > 0 {
 		fmt.Fprintln(w, did)
 	}
+	for _, fate := range outcome.Left {
+		fmt.Fprintln(w, term.Line(admin.Tell(r.verb, fate)))
+	}
+	printStandstills(w, outcome.Problems)
 }

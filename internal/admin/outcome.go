@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"context"
 	"fmt"
 
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
@@ -33,15 +34,28 @@ func Did(a *outboxdb.Action) string {
 	return fmt.Sprintf("%s at %s %s", a.Verb, term.Time(a.At), a.By())
 }
 
+// Standstills returns the Standstill of each destination that has one.
+func (a *Admin) Standstills(ctx context.Context, destinations ...string) (problems []Problem, _ error) {
+	for _, destination := range destinations {
+		service, err := a.Service(ctx, destination)
+		if err != nil {
+			return nil, fmt.Errorf("that is done, but whether a relay serves %s cannot be read: %w", term.Word(destination), err)
+		} else if p := a.Standstill(destination, service); p != nil {
+			problems = append(problems, *p)
+		}
+	}
+	return problems, nil
+}
+
 // Standstill says why none of a destination's messages will be sent for now, or is nil.
 func (a *Admin) Standstill(destination string, s outboxdb.Service) *Problem {
 	name := term.Word(destination)
 	switch {
 	case s.Paused != nil:
-		return &Problem{"paused", fmt.Sprintf("%s is paused, since %s %s", name, term.Time(s.Paused.At), s.Paused.By()),
+		return &Problem{"paused", fmt.Sprintf("The destination %s is paused, since %s %s", name, term.Time(s.Paused.At), s.Paused.By()),
 			"Nothing will be sent until you run `" + Command(a.Outbox, "resume --destination "+name) + "`"}
 	case s.Relays == 0:
-		return &Problem{"no_relay", name + " has no relay connected", "Nothing will be sent until `relay run` serves it"}
+		return &Problem{"no_relay", "The destination " + name + " has no relay connected", "Nothing will be sent until `relay run` serves it"}
 	}
 	return nil
 }

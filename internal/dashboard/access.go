@@ -56,9 +56,9 @@ func cookieName(r *http.Request) string {
 	return fmt.Sprintf("relay_session_%08x", crc32.ChecksumIEEE([]byte(r.Host)))
 }
 
-func setSession(w http.ResponseWriter, r *http.Request, value string, life time.Duration) {
-	http.SetCookie(w, &http.Cookie{
-		Name: cookieName(r), Value: value, MaxAge: int(life.Seconds()), HttpOnly: true,
+func setCookie(r *request, name, value string, life time.Duration) {
+	http.SetCookie(r.response, &http.Cookie{
+		Name: name, Value: value, MaxAge: int(life.Seconds()), HttpOnly: true,
 		// Lax keeps a link from an alert working. A proxy may end TLS, so only the browser knows of it.
 		SameSite: http.SameSiteLaxMode, Secure: strings.HasPrefix(r.Header.Get("Origin"), "https://"),
 	})
@@ -68,10 +68,10 @@ func setSession(w http.ResponseWriter, r *http.Request, value string, life time.
 func (d *Dashboard) operator(r *http.Request) string {
 	cookie, cookieErr := r.Cookie(cookieName(r))
 	token, tokenErr := d.config.Token()
-	if cookieErr != nil || tokenErr != nil {
+	if cookieErr != nil || tokenErr != nil || token == "" {
 		return ""
 	}
-	return unseal(token, cookie.Value)
+	return d.gate.nameIn(r, token, cookie.Value)
 }
 
 // private serves a page to operators, and the sign-in form to anyone else.
@@ -80,11 +80,12 @@ func (d *Dashboard) private(page pageFunc) pageFunc {
 		if r.operator != "" {
 			return page(r)
 		}
-		next := r.Folder
-		if r.Method != http.MethodPost {
-			next = strings.TrimPrefix(r.URL.RequestURI(), "/")
+		form := signInForm{Next: r.Here}
+		if r.Method == http.MethodPost {
+			hold(r)
+			form.Problem = "Your sign-in has ended, so that is not done yet. Sign in to return to it."
 		}
-		return d.signInView(r, http.StatusForbidden, signInForm{Next: next}), nil
+		return d.signInView(r, http.StatusForbidden, form), nil
 	}
 }
 
@@ -102,35 +103,43 @@ func (d *Dashboard) signInView(r *request, status int, form signInForm) view {
 }
 
 func (d *Dashboard) signInPage(r *request) (view, error) {
-	return d.signInView(r, http.StatusOK, signInForm{}), nil
+	return d.signInView(r, http.StatusOK, signInForm{Next: cmp.Or(r.FormValue("next"), r.Folder)}), nil
 }
 
 // ownPage matches the only places that signing in leads to.
-var ownPage = regexp.MustCompile(`^([a-z]+|outbox/[\w.~-]*,[\w.~-]*/[a-z]*)(\?[!-~]*)?$`)
+var ownPage = regexp.MustCompile(`^(outbox/[\w.~-]*,[\w.~-]*/)?[a-z]*(\?[!-~]*)?$`)
+
+func onward(next string) view { return view{redirect: "./" + ownPage.FindString(next)} }
 
 func (d *Dashboard) signIn(r *request) (view, error) {
 	form := signInForm{Next: r.PostFormValue("next"), Name: strings.TrimSpace(r.PostFormValue("name"))}
 	token, err := d.config.Token()
-	// Comparing signatures hides the token's length as well as its letters.
-	matches := hmac.Equal([]byte(sign("", token)), []byte(sign("", strings.TrimSpace(r.PostFormValue("token")))))
-	switch {
-	case err != nil:
+	if err != nil {
 		d.config.Log.Error("the dashboard cannot read its token", "error", err)
 		form.Problem = "The relay cannot read its token. Its log says why."
-	case token == "" || !matches:
+		return d.signInView(r, http.StatusForbidden, form), nil
+	}
+	switch right, tried := d.gate.isToken(r.Request, token, strings.TrimSpace(r.PostFormValue("token"))); {
+	case !tried:
+		r.response.Header().Set("Retry-After", strconv.Itoa(int(longestTurn.Seconds())))
+		form.Problem = "Too many wrong tokens have come from your address, so this one was not looked at. Try again in a few seconds."
+		return d.signInView(r, http.StatusTooManyRequests, form), nil
+	case !right:
 		form.Problem = "That is not this relay's token."
 	case form.Name == "" || len(form.Name) > maxNameBytes || outboxdb.CheckText(form.Name) != nil:
 		form.Problem = fmt.Sprintf("Give your name, in up to %d bytes. It is recorded with what you do.", maxNameBytes)
 	default:
-		setSession(r.response, r.Request, seal(token, form.Name, time.Now().Add(sessionLife)), sessionLife)
-		return view{redirect: cmp.Or(ownPage.FindString(form.Next), "./")}, nil
+		session := seal(token, form.Name, time.Now().Add(sessionLife))
+		d.gate.remember(token, session)
+		setCookie(r, cookieName(r.Request), session, sessionLife)
+		return onward(form.Next), nil
 	}
 	return d.signInView(r, http.StatusForbidden, form), nil
 }
 
 func (d *Dashboard) signOut(r *request) (view, error) {
-	setSession(r.response, r.Request, "", -time.Second)
-	return view{redirect: cmp.Or(ownPage.FindString(r.PostFormValue("next")), "./")}, nil
+	setCookie(r, cookieName(r.Request), "", -time.Second)
+	return onward(r.PostFormValue("next")), nil
 }
 
 const (

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"strings"
 	"time"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
@@ -13,88 +12,111 @@ import (
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
-const (
-	// actionLimit is when an action starts no further step.
-	actionLimit = time.Minute
-	// answerLimit leaves its last step time to end.
-	answerLimit = 3 * time.Minute
-)
-
 type confirmPage struct {
 	*admin.Plan
 	Action, Back, Until string
 	Note, Problem       string
+	// Meanwhile says who has changed what since the preview was opened.
+	Meanwhile  []string
+	Standstill *admin.Problem
 	frame
 }
 
-func confirmView(r *request, plan *admin.Plan, until time.Time, status int, problem string) view {
-	page := confirmPage{
-		Plan: plan, Action: string(plan.Verb) + "?" + r.URL.Query().Encode(), Back: "dead",
-		Until: until.Format(time.RFC3339Nano), Note: r.PostFormValue("note"), Problem: problem, frame: r.frame,
+func (d *Dashboard) now(ctx context.Context) (time.Time, error) { return d.config.Admin.Now(ctx) }
+
+func (d *Dashboard) recorded(ctx context.Context, c confirmation) (string, error) {
+	action, err := d.config.Admin.ActionWith(ctx, c.verb, d.config.Destination, c.Identity)
+	if action == 0 {
+		return "", err
 	}
-	if id, err := outboxdb.ParseID(r.URL.Query().Get("id")); err == nil {
-		page.Back = "message?id=" + id
-	}
-	return view{status: status, Template: "confirm", Title: "Confirm the " + string(plan.Verb), Data: page}
+	return actionAddress(action), err
 }
 
-func (d *Dashboard) preview(verb outboxdb.Verb) pageFunc {
-	return func(r *request) (view, error) {
-		plan, err := d.config.Admin.Preview(r.Context(), verb, d.selection(r))
-		if err != nil {
-			return view{}, err
-		}
-		return confirmView(r, plan, plan.At, http.StatusOK, ""), nil
-	}
-}
+func actionAddress(id any) string { return fmt.Sprint("action?id=", id) }
 
-// apply plans again, as another relay may have served the preview. It leaves
-// out what was written since, and asks anew unless the messages are those shown.
-func (d *Dashboard) apply(verb outboxdb.Verb) pageFunc {
-	return func(r *request) (view, error) {
-		until, err := time.Parse(time.RFC3339Nano, r.PostFormValue("until"))
-		if err != nil {
-			return problem(http.StatusBadRequest, "That request is not valid", "Nothing was changed. Start again from the preview.", nil), nil
-		}
-		if !d.acting.TryLock() {
-			return problem(http.StatusConflict, "Another action is running", "Nothing was changed. Go back and try again in a moment.", nil), nil
-		}
-		defer d.acting.Unlock()
-
-		f := d.selection(r)
-		if len(f.IDs) == 0 {
+// confirm plans again, as another relay may have served the preview. It leaves
+// out what was written since.
+func (d *Dashboard) confirm(r *request, c confirmation) (view, error) {
+	f := d.selection(r)
+	var until time.Time
+	if c.sent {
+		var err error
+		if until, err = time.Parse(time.RFC3339Nano, r.PostFormValue("until")); err != nil {
+			return view{}, outboxdb.Invalid("it does not say what was previewed: start again from the list")
+		} else if len(f.IDs) == 0 {
 			f.Until = until
 		}
-		plan, err := d.config.Admin.Preview(r.Context(), verb, f)
+	}
+	plan, err := d.config.Admin.Preview(r.Context(), c.verb, f)
+	if err != nil {
+		return view{}, err
+	} else if !c.sent {
+		until = plan.At
+	}
+	act, status, why := c.verdict(plan.Fingerprint(), plan.Total)
+	if act {
+		by := outboxdb.Operator{Name: r.operator + " via the dashboard", Reason: c.note}
+		if err = by.Check(c.verb); err == nil {
+			return d.carryOut(r, c, plan, by), nil
+		}
+		status, why = http.StatusBadRequest, "Nothing was done: "+err.Error()+"."
+	}
+
+	page := confirmPage{Plan: plan, Action: c.address, Back: "dead", Until: until.Format(time.RFC3339Nano), Note: c.note, Problem: why, frame: r.frame}
+	f, _ = f.Cleaned() // the preview has checked it
+	if len(f.IDs) == 1 {
+		page.Back = "message?id=" + f.IDs[0]
+	}
+	if status == http.StatusConflict || plan.Total == 0 {
+		if page.Meanwhile, err = d.meanwhile(r.Context(), c, f.IDs); err != nil {
+			return view{}, err
+		}
+	}
+	if c.verb == outboxdb.Retry && plan.Total > 0 {
+		service, err := d.config.Admin.Service(r.Context(), d.config.Destination)
 		if err != nil {
 			return view{}, err
 		}
-		if plan.Total == 0 || plan.Fingerprint() != r.PostFormValue("seen") {
-			return confirmView(r, plan, until, http.StatusConflict, "The messages have changed since the preview, so nothing was done."), nil
-		}
-		return d.carryOut(r, plan, until), nil
+		page.Standstill = d.standstill(service)
 	}
+	return view{status: status, Template: "confirm", Title: "Confirm the " + string(c.verb), Data: page}, nil
 }
 
-func (d *Dashboard) carryOut(r *request, plan *admin.Plan, until time.Time) view {
-	_ = http.NewResponseController(r.response).SetWriteDeadline(time.Now().Add(answerLimit))
-	// A closed tab must not leave it half done.
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), actionLimit)
+// meanwhile tells what has happened to these messages since the preview, or without ids, in their destination.
+func (d *Dashboard) meanwhile(ctx context.Context, c confirmation, ids []string) (lines []string, _ error) {
+	if len(ids) == 0 {
+		actions, err := d.config.Admin.ActionsSince(ctx, d.config.Destination, c.Opened)
+		for i := range actions {
+			lines = append(lines, "Since the preview, there was a "+admin.Did(&actions[i])+".")
+		}
+		return lines, err
+	}
+	fates, err := d.config.Admin.Fates(ctx, d.config.Destination, ids, c.Opened)
+	for _, f := range fates {
+		if f.Other != nil || admin.TooLate(c.verb, f) {
+			lines = append(lines, admin.Tell(c.verb, f))
+		}
+	}
+	if len(fates) == 0 && c.sent {
+		lines = append(lines, "Too late: it is no longer in the outbox. Retention removes messages that were sent or discarded.")
+	}
+	return lines, err
+}
+
+func (d *Dashboard) carryOut(r *request, c confirmation, plan *admin.Plan, by outboxdb.Operator) view {
+	ctx, cancel := unhurried(r)
 	defer cancel()
-	by := outboxdb.Operator{Name: r.operator + " via the dashboard", Reason: strings.TrimSpace(r.PostFormValue("note"))}
-	result, err := d.config.Admin.Apply(ctx, plan, by, admin.Options{})
-	if errors.Is(err, outboxdb.ErrInvalid) {
-		return confirmView(r, plan, until, http.StatusBadRequest, "Nothing was done: "+err.Error()+".")
-	}
+	action, result, err := d.config.Admin.ApplyOnce(ctx, plan, by, c.Identity)
 	d.status.outdated.Store(true)
-	d.config.Log.Info("an operator used the dashboard", "action", plan.Verb, "operator", term.Line(r.operator), "messages", result.Changed)
-	if err != nil {
-		return problem(http.StatusServiceUnavailable, "The "+string(plan.Verb)+" did not finish",
-			fmt.Sprintf("It changed at least %d of %s. Repeat it for the rest, or use %s.",
-				result.Changed, term.Plural(plan.Total, "message"), d.command(string(plan.Verb))), err)
+	d.config.Log.Info("an operator used the dashboard", "action", c.verb, "operator", term.Line(r.operator), "messages", result.Changed)
+	switch {
+	case err == nil:
+		return view{redirect: actionAddress(action)}
+	case result.Changed == 0 && outboxdb.SQLState(err) != "":
+		return failed(c.verb, "Nothing was changed.", "Mend the cause, then reload.", err)
+	case errors.Is(err, context.DeadlineExceeded):
+		err = errors.New("the dashboard gives an action " + term.Duration(actionLimit))
 	}
-	if id, err := outboxdb.ParseID(r.URL.Query().Get("id")); err == nil {
-		return view{redirect: "message?id=" + id}
-	}
-	return view{redirect: fmt.Sprintf("dead?%s=%d&skipped=%d", plan.Verb, result.Changed, result.Skipped)}
+	return failed(c.verb, fmt.Sprintf("It changed at least %d of %s.", result.Changed, term.Plural(plan.Total, "message")),
+		"Reload to see which. For the rest, open a new preview or use "+d.command(string(c.verb))+".", err)
 }

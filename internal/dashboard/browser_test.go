@@ -162,7 +162,7 @@ func TestBrowserRepairsByKeyboardUnderAProxyPath(t *testing.T) {
 	b.shows("Discard 1 message?")
 	b.do(chromedp.Focus(chromedp.CSS(`[name=note]`)))
 	b.keys("a test/order" + kb.Enter)
-	b.shows("(role " + r.role + "): a test/order")
+	b.shows("UTC: a test/order")
 	assert.Equal(t, "retrying retrying discarded", r.statuses())
 
 	b.open("message?id=" + retried)

@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"log/slog"
 	"net/http"
-	"sync"
 	"time"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
@@ -47,14 +46,15 @@ type Dashboard struct {
 	history history
 	status  statusCache
 	// acting lets one action run at a time, which leaves a connection for pages.
-	acting *sync.Mutex
+	acting chan struct{}
+	gate   *gate
 	// readLimit is how long a page may wait for the database.
 	readLimit time.Duration
 }
 
 // New does no work in the background. Record fills the charts.
 func New(config Config) *Dashboard {
-	return &Dashboard{config: config, acting: new(sync.Mutex), readLimit: 10 * time.Second}
+	return &Dashboard{config: config, acting: make(chan struct{}, 1), gate: new(gate), readLimit: 10 * time.Second}
 }
 
 // Handler serves the pages.
@@ -70,10 +70,11 @@ func (d *Dashboard) pages() map[string]pageFunc {
 		"GET /messages": d.private(d.messages),
 		"GET /search":   d.private(d.search),
 		"GET /message":  d.private(d.message),
-		"GET /retry":    d.private(d.preview(outboxdb.Retry)),
-		"POST /retry":   d.private(d.apply(outboxdb.Retry)),
-		"GET /discard":  d.private(d.preview(outboxdb.Discard)),
-		"POST /discard": d.private(d.apply(outboxdb.Discard)),
+		"GET /retry":    d.confirming(d, outboxdb.Retry),
+		"POST /retry":   d.confirming(d, outboxdb.Retry),
+		"GET /discard":  d.confirming(d, outboxdb.Discard),
+		"POST /discard": d.confirming(d, outboxdb.Discard),
+		"GET /action":   d.private(d.action),
 	}
 }
 

@@ -28,6 +28,7 @@ type inboxPages struct {
 	*Dashboard
 	store    inboxdb.Store
 	receiver Receiver
+	journal  journal
 
 	mu         sync.Mutex // all viewers share one reading
 	consumers  []admin.ConsumerStatus
@@ -43,10 +44,11 @@ func ForInbox(config Config, store inboxdb.Store, receiver Receiver) http.Handle
 		"GET /messages": p.private(p.list),
 		"GET /search":   p.private(p.list),
 		"GET /message":  p.private(p.show),
-		"GET /retry":    p.private(p.confirm("retry")),
-		"POST /retry":   p.private(p.confirm("retry")),
-		"GET /discard":  p.private(p.confirm("discard")),
-		"POST /discard": p.private(p.confirm("discard")),
+		"GET /action":   p.private(p.action),
+		"GET /retry":    p.confirming(p, outboxdb.Retry),
+		"POST /retry":   p.confirming(p, outboxdb.Retry),
+		"GET /discard":  p.confirming(p, outboxdb.Discard),
+		"POST /discard": p.confirming(p, outboxdb.Discard),
 	})
 }
 

@@ -65,12 +65,12 @@ func TestTheInboxMendsOnlyWhatWasShown(t *testing.T) {
 		return r.value(`SELECT string_agg(id::text, ' ' ORDER BY id) FROM inbox.parked WHERE run_after IS NOT NULL`)
 	}
 	retry, discard := r.get("retry?consumer=billing&reason=failed"), r.get("discard?id=1")
-	require.Contains(t, r.mend(retry).text(), "Made 2 messages due")
+	require.Contains(t, r.mend(retry).text(), "Retrying 2 messages")
 	assert.Equal(t, "1 2 4", due())
 	assert.Equal(t, http.StatusConflict, r.mend(discard).status, "it was retried meanwhile")
 
 	r.exec(`SELECT inbox.fail(receipt, 'again', true) FROM inbox.take('billing', 2)`)
-	assert.Equal(t, http.StatusConflict, r.mend(retry).status, "a reload repeats nothing")
+	assert.Contains(t, r.mend(retry).text(), "2 messages are parked again", "a reload repeats nothing")
 	assert.Equal(t, "4", due())
 
 	assert.Contains(t, r.get("retry?id=3").text(), "can have a second effect")

@@ -39,8 +39,6 @@ type deadPage struct {
 	First, Last    int64
 	Previous, Next string
 	Elsewhere      []outboxdb.Match
-
-	Retried, Discarded, Skipped int64
 }
 
 func (d *Dashboard) deadLetters(r *request) (view, error) {
@@ -61,11 +59,6 @@ func (d *Dashboard) deadLetters(r *request) (view, error) {
 		return view{}, err
 	}
 	page := deadPage{GroupPage: groups, Reason: f.Reason, First: int64(skip) + 1, Last: int64(skip) + int64(len(groups.Groups))}
-	number := func(name string) int64 {
-		n, _ := strconv.ParseInt(r.FormValue(name), 10, 64)
-		return n
-	}
-	page.Retried, page.Discarded, page.Skipped = number(string(outboxdb.Retry)), number(string(outboxdb.Discard)), number("skipped")
 	switch {
 	case skip > 0 && len(groups.Groups) == 0:
 		return view{redirect: from(0)}, nil

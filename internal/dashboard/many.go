@@ -65,7 +65,7 @@ func (m *Many) Handler() http.Handler {
 		"GET /{$}":    m.table,
 		"GET /search": m.site.private(m.search),
 		"GET /outbox/{place}/signin": m.within(func(r *request, _ place) (view, error) {
-			return m.site.signInView(r, http.StatusOK, signInForm{Next: r.Folder}), nil
+			return m.site.signInPage(r)
 		}),
 	}
 	for pattern := range m.site.pages() {

@@ -110,7 +110,7 @@ func TestEveryPageStaysWithItsOutbox(t *testing.T) {
 
 	signedOut := about(m.submit(dead, signOutTag), "Destination default")
 	assert.Equal(t, http.StatusForbidden, m.get(folder("shop/other", "default")+"dead").status)
-	about(m.signIn(m.submit(preview, confirmTag, "note", "too late")), "Destination default")
+	about(m.signIn(m.submit(preview, confirmTag, "note", "too late")), "Discarded 1 message By on-call")
 	m.submit(dead, signOutTag)
 	about(m.signIn(m.follow(signedOut, "Sign in")), "Sign out")
 }

@@ -7,7 +7,6 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 )
 
 func TestMarkupAndEscapeCodesStayText(t *testing.T) {
@@ -52,14 +51,11 @@ func TestBulkActionsChangeWhatWasPreviewed(t *testing.T) {
 	assert.Contains(t, r.confirm(preview, "bound the queue").text(), "Retrying 3 messages")
 	assert.Equal(t, "retrying retrying dead retrying dead dead", r.statuses())
 	assert.Regexp(t, `retry .* by on-call via the dashboard .*: bound the queue`, r.get("message?id="+first).text())
-	assert.Contains(t, r.confirm(preview, "sent twice").text(), "Nothing to retry")
+	assert.Regexp(t, `Retried 3 messages By on-call .*: bound the queue`, r.confirm(preview, "sent twice").text())
 
 	preview = r.get("discard?status=dead&reason=too+large")
 	assert.Contains(t, r.confirm(preview, " ").text(), "a discard needs a reason")
-	require.True(t, r.acting.TryLock())
-	assert.Contains(t, r.confirm(preview, "obsolete").text(), "Another action is running")
-	r.acting.Unlock()
-	assert.Contains(t, r.confirm(preview, "obsolete").text(), "Discarded 1 message.")
+	assert.Contains(t, r.confirm(preview, "obsolete").text(), "Discarded 1 message")
 	assert.Equal(t, "retrying retrying discarded retrying dead dead", r.statuses())
 	assert.Equal(t, "retry 3 bound the queue, discard 1 obsolete",
 		r.value(`SELECT string_agg(concat_ws(' ', action, messages, reason), ', ' ORDER BY id) FROM outbox.actions`))

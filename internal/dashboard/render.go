@@ -35,6 +35,8 @@ type frame struct {
 	Destination     string
 	// On the pages of one outbox among many, Root leads up to the table, and Folder from there back down.
 	Outbox, Root, Folder string
+	// Here is the page's own address, from the top.
+	Here string
 }
 
 type pageFunc func(*request) (view, error)
@@ -67,7 +69,7 @@ var livePages = []string{"dead", "blocked", "messages", "message", "inbox_messag
 var templates = sync.OnceValue(func() map[string]*template.Template {
 	all := map[string]*template.Template{}
 	for _, name := range []string{
-		"overview", "signin", "dead", "blocked", "messages", "message", "confirm", "problem",
+		"overview", "signin", "dead", "blocked", "messages", "message", "confirm", "action", "problem",
 		"table", "found", "unserved", "lost",
 		"inbox", "inbox_messages", "inbox_message", "inbox_confirm",
 	} {
@@ -82,6 +84,7 @@ func (d *Dashboard) serve(top frame, page pageFunc) http.HandlerFunc {
 		ctx, cancel := context.WithTimeout(r.Context(), d.readLimit)
 		defer cancel()
 		asked := &request{Request: r.WithContext(ctx), response: w, operator: d.operator(r), frame: top}
+		asked.Here = strings.TrimPrefix(r.URL.RequestURI(), "/")
 		v, err := page(asked)
 		if err != nil {
 			v = explain(err)
@@ -123,6 +126,8 @@ func explain(err error) view {
 	switch {
 	case errors.Is(err, outboxdb.ErrInvalid):
 		return problem(http.StatusBadRequest, "That request is not valid", "Nothing was changed.", err)
+	case outboxdb.IsDenied(err):
+		return problem(http.StatusServiceUnavailable, "This relay's database role lacks a grant", "`relay doctor` names the grant to give.", err)
 	case errors.Is(err, inboxdb.ErrNotFound):
 		return problem(http.StatusNotFound, "No such message", "It has run or was discarded. Nothing was changed.", nil)
 	case errors.Is(err, context.DeadlineExceeded):

@@ -32,10 +32,11 @@ func inSchema(schema, statement string) string {
 type Store struct {
 	pool   *pgxpool.Pool
 	schema string
+	seen   map[int64]string // see AsSeen
 }
 
 // New makes a Store. It does not connect.
-func New(pool *pgxpool.Pool, schema string) Store { return Store{pool, schema} }
+func New(pool *pgxpool.Pool, schema string) Store { return Store{pool: pool, schema: schema} }
 
 // collect reads a statement's rows into structs whose fields are in the order of its columns.
 func collect[T any](ctx context.Context, s Store, statement string, args ...any) (found []T, err error) {

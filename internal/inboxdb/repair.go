@@ -2,22 +2,51 @@ package inboxdb
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
+
+// ErrChanged means that a message is not as it was seen.
+var ErrChanged = errors.New("a message has changed since it was shown, so nothing was done")
+
+// AsSeen returns a Store that repairs only these messages, and only if nothing has written to one since.
+func (s Store) AsSeen(messages []Summary) Store {
+	s.seen = map[int64]string{}
+	for _, m := range messages {
+		s.seen[m.ID] = m.Version
+	}
+	return s
+}
+
+// repair is transact for a retry or a discard. It spells out their grants for a role that lacks one.
+func (s Store) repair(ctx context.Context, work func(context.Context, pgx.Tx) error) error {
+	err := s.transact(ctx, work)
+	var role string
+	if pgErr, ok := errors.AsType[*pgconn.PgError](err); !ok || pgErr.Code != "42501" ||
+		s.pool.QueryRow(ctx, `SELECT quote_ident(current_user)`).Scan(&role) != nil {
+		return err
+	}
+	return fmt.Errorf("%w\nHave the schema's owner run:\nGRANT %s TO %s;\nGRANT %s TO %[3]s;", err,
+		inSchema(s.schema, `SELECT, INSERT ON inbox.claims`), role, inSchema(s.schema, `SELECT, INSERT, UPDATE, DELETE ON inbox.parked, inbox.ready`))
+}
 
 // lock locks the messages that match, so that a write which then changes fewer was
 // cut short. It returns their ids and ctids, and fails if an id of f is not among them.
 func (s Store) lock(ctx context.Context, tx pgx.Tx, f Filter) (ids []int64, rows []string, err error) {
 	var id int64
-	var row string
-	found, _ := tx.Query(ctx, inSchema(s.schema, `SELECT id, ctid::text FROM inbox.parked p WHERE `+matches+` ORDER BY id FOR UPDATE`), f.args()...)
-	if _, err := pgx.ForEachRow(found, []any{&id, &row}, func() error {
+	var row, version string
+	found, _ := tx.Query(ctx, inSchema(s.schema, `SELECT id, ctid::text, xmin::text FROM inbox.parked p WHERE `+matches+` ORDER BY id FOR UPDATE`), f.args()...)
+	if _, err := pgx.ForEachRow(found, []any{&id, &row, &version}, func() error {
+		if s.seen != nil && s.seen[id] != version {
+			return ErrChanged
+		}
 		ids, rows = append(ids, id), append(rows, row)
 		return nil
 	}); err != nil {
@@ -25,7 +54,7 @@ func (s Store) lock(ctx context.Context, tx pgx.Tx, f Filter) (ids []int64, rows
 	}
 	for _, id := range f.IDs {
 		if _, ok := slices.BinarySearch(ids, id); !ok { // it may have run meanwhile
-			return nil, nil, fmt.Errorf("%w %d, so nothing was changed", ErrNotFound, id)
+			return nil, nil, fmt.Errorf("%w %d, so nothing was changed: it may have run already", ErrNotFound, id)
 		}
 	}
 	return ids, rows, nil
@@ -39,7 +68,7 @@ type Retried struct {
 
 // Retry makes messages due now, with no attempts counted.
 func (s Store) Retry(ctx context.Context, f Filter) (r Retried, err error) {
-	err = s.transact(ctx, func(ctx context.Context, tx pgx.Tx) error {
+	err = s.repair(ctx, func(ctx context.Context, tx pgx.Tx) error {
 		ids, rows, err := s.lock(ctx, tx, f)
 		if err != nil {
 			return err
@@ -81,7 +110,7 @@ const ownsItsID = `coalesce(claim_id = message_id AND reason <> 'corrupt', false
 
 // Discard deletes the messages, all or none, and claims the ids that they own.
 func (s Store) Discard(ctx context.Context, ids []int64) (discarded Discarded, err error) {
-	err = s.transact(ctx, func(ctx context.Context, tx pgx.Tx) error {
+	err = s.repair(ctx, func(ctx context.Context, tx pgx.Tx) error {
 		// Claim first and delete second, as a consumer does, so that the two cannot deadlock.
 		// With the digest in the claim, another body under this id is parked as a conflict.
 		_, err := tx.Exec(ctx, inSchema(s.schema, `

@@ -58,7 +58,10 @@ func (a *Action) By() string {
 	if a.Actor == "" {
 		return "by hand"
 	}
-	text := fmt.Sprintf("by %s (role %s)", a.Actor, a.Role)
+	text := "by " + a.Actor
+	if a.Role != "" {
+		text += " (role " + a.Role + ")"
+	}
 	if a.Reason != "" {
 		text += ": " + a.Reason
 	}

@@ -97,12 +97,15 @@ func (p *Relay) RequireRunning() {
 	}
 }
 
+// URL is the address of a path.
+func (p *Relay) URL(path string) string { return "http://" + p.addr + path }
+
 // Get waits for the relay to listen.
 func (p *Relay) Get(path string) (status int, body string) {
 	p.t.Helper()
 	Await(p.t, "an answer on "+path, func() bool {
 		p.RequireRunning()
-		response, err := (&http.Client{Timeout: Patience}).Get("http://" + p.addr + path)
+		response, err := (&http.Client{Timeout: Patience}).Get(p.URL(path))
 		if err != nil {
 			return false
 		}
