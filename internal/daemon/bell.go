@@ -181,8 +181,8 @@ func (b *bell) tend(ctx context.Context, t *tenant, check bool) error {
 		t.wake(false) // the trouble is that outbox's, for its engines to tell
 		return nil
 	}
-	if t.missed(stamp) {
-		t.ring()
+	if err == nil {
+		t.compare(stamp)
 	}
 	return err
 }

@@ -35,12 +35,14 @@ type hints struct {
 // database supervises the outboxes in one.
 type database struct {
 	*outboxdb.Database
-	server  *server
-	oid     uint32
-	log     *slog.Logger
-	ctx     context.Context
-	cancel  context.CancelCauseFunc
-	running sync.WaitGroup
+	server *server
+	oid    uint32
+	// fromStart is set until the first look, if the server's first survey found the database.
+	fromStart bool
+	log       *slog.Logger
+	ctx       context.Context
+	cancel    context.CancelCauseFunc
+	running   sync.WaitGroup
 
 	trouble     trouble
 	bell        atomic.Pointer[bell]
@@ -56,7 +58,7 @@ type database struct {
 }
 
 func newDatabase(s *server, state outboxdb.DatabaseState) *database {
-	d := &database{Database: s.own, server: s, oid: state.OID, log: s.log.With("database", state.Name)}
+	d := &database{Database: s.own, server: s, oid: state.OID, fromStart: len(s.databases) == 0, log: s.log.With("database", state.Name)}
 	if state.Name != s.Own {
 		d.Database = s.Database(state.Name)
 	}
@@ -148,8 +150,9 @@ func (d *database) look() error {
 	// After the stamps, which their visits would outdate, but whatever becomes of those.
 	defer func() {
 		for _, t := range newcomers {
-			t.wake(len(newcomers) <= fewNewcomers)
+			t.wake(len(newcomers) <= fewNewcomers && !d.fromStart)
 		}
+		d.fromStart = false
 	}()
 
 	sleepers := slices.DeleteFunc(slices.Collect(maps.Values(d.currentTenants())), func(t *tenant) bool { return !t.sleeps() })

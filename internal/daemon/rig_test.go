@@ -219,8 +219,8 @@ func (r *running) awaitSleep(n int) {
 		all := r.tenants()
 		return len(all) == n && !slices.ContainsFunc(all, func(t *tenant) bool {
 			return slices.ContainsFunc(t.engines, func(e *engine.Tenant) bool {
-				asleep, lastSeq := e.Asleep()
-				return !asleep || lastSeq < 0
+				asleep, seen := e.Asleep()
+				return !asleep || seen == nil
 			})
 		})
 	})

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"slices"
@@ -23,8 +24,8 @@ type tenant struct {
 	ctx       context.Context
 	cancel    context.CancelCauseFunc
 
-	busy  atomic.Int64    // when it last had a new row, in Unix nanoseconds
-	stamp *outboxdb.Stamp // the last look's
+	busy  atomic.Int64 // when it last had a new row, in Unix nanoseconds
+	first atomic.Pointer[outboxdb.Stamp]
 }
 
 func newTenant(d *database, o outboxes.Outbox) *tenant {
@@ -94,20 +95,19 @@ func (t *tenant) sleeps() bool {
 	})
 }
 
-// missed reports whether some engine went to sleep before the sequence got to this stamp.
-func (t *tenant) missed(s outboxdb.Stamp) bool {
-	return s.LastSeq != 0 && slices.ContainsFunc(t.engines, func(e *engine.Tenant) bool {
-		asleep, lastSeq := e.Asleep()
-		return asleep && lastSeq >= 0 && lastSeq != s.LastSeq
-	})
-}
-
+// compare wakes the engines if one went to sleep before the outbox got to this stamp. For
+// those that still wait for their first visit, the first stamp stands in.
 func (t *tenant) compare(s outboxdb.Stamp) {
-	switch before := t.stamp; {
-	case t.missed(s) || before != nil && before.LastSeq != s.LastSeq:
-		t.ring()
-	case before != nil && before.Writes != s.Writes:
-		t.wake(false)
+	t.first.CompareAndSwap(nil, &s)
+	for _, e := range t.engines {
+		asleep, seen := e.Asleep()
+		switch seen = cmp.Or(seen, t.first.Load()); {
+		case !asleep:
+		case s.LastSeq != seen.LastSeq && s.LastSeq != 0:
+			t.ring()
+			return
+		case s.Writes != seen.Writes:
+			e.Wake(false)
+		}
 	}
-	t.stamp = &s
 }

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -80,7 +81,17 @@ type Share struct {
 	turns, extras places
 	// lobby lets in a few at a time of the visits that no new row has called for.
 	lobby places
+	// calm is the last claim without a backlog.
+	calm atomic.Pointer[calmClaim]
 }
+
+type calmClaim struct {
+	by *dispatcher
+	at time.Time
+}
+
+// neighbourTime is how long after such a claim the backlogs of others hold back.
+const neighbourTime = 2 * time.Second
 
 // Share lets the crowd have this many claims open on a server.
 func (c *Crowd) Share(claims int) *Share {
@@ -109,15 +120,26 @@ func (d *dispatcher) mayStart() bool {
 	case d.running == 0:
 		d.hasTurn = d.hasTurn || (d.backlog && s.turns.takeIfFree())
 		return d.hasTurn || !d.backlog
-	case d.extras < d.running && (!d.backlog || s.hasRoomForBacklog()) && s.extras.takeIfFree():
+	case d.extras < d.running && (!d.backlog || s.hasRoomForBacklog(d)) && s.extras.takeIfFree():
 		d.extras++
 	}
 	return d.extras >= d.running
 }
 
 // hasRoomForBacklog is false while anyone could be waiting for a turn, so that those who have one come to its end.
-func (s *Share) hasRoomForBacklog() bool {
-	return len(s.turns) < cap(s.turns) && len(s.turns)+len(s.extras) < s.config.Workers
+// Beside tenants that keep up, backlogs also leave half of the cores alone, since a busy machine delays everyone.
+func (s *Share) hasRoomForBacklog(d *dispatcher) bool {
+	most := s.config.Workers
+	if calm := s.calm.Load(); calm != nil && calm.by != d && time.Since(calm.at) < neighbourTime {
+		most = min(most, runtime.GOMAXPROCS(0)/2)
+	}
+	return len(s.turns) < cap(s.turns) && len(s.turns)+len(s.extras) < most
+}
+
+func (d *dispatcher) noteStart() {
+	if d.share != nil && !d.backlog && !d.hasTurn {
+		d.share.calm.Store(&calmClaim{d, time.Now()})
+	}
 }
 
 // giveBack frees the places that no worker is using, except a turn that is to be kept.

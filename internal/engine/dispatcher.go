@@ -332,6 +332,7 @@ func (d *dispatcher) startWorker(group []int, poll *outboxdb.Poll, stay bool) *w
 	}
 	d.pace.reserve(r.Rows)
 	d.running++
+	d.noteStart()
 	go func() {
 		w.run()
 		d.done <- w

@@ -158,10 +158,11 @@ func (j *jobs) cleaner(age time.Duration) job {
 		}
 		cursor = outboxdb.PurgeCursor{}
 		next := rest{usual: max(min(age/2, 30*time.Second), j.pollInterval, 20*work.since(start))}
+		if n == 0 && !j.changed.IsZero() {
+			next.usual = max(next.usual, min(age/2, longestSleep))
+		}
 		if start.Sub(j.changed) > age {
 			next.idle = longestSleep // no final row is left
-		} else if n == 0 {
-			next.idle = age / 2
 		}
 		return next, nil
 	}

@@ -37,8 +37,8 @@ type Tenant struct {
 	changed atomic.Bool
 
 	mu            sync.Mutex
-	queued, awake bool  // a visit has a goroutine; and has begun
-	lastSeq       int64 // the last visit's, or -1
+	queued, awake bool            // a visit has a goroutine; and has begun
+	seen          *outboxdb.Stamp // by the last visit
 	alarm         *time.Timer
 	visits        sync.WaitGroup
 }
@@ -47,7 +47,7 @@ type Tenant struct {
 func NewTenant(ctx context.Context, tenancy Tenancy) *Tenant {
 	config := tenancy.Share.config
 	config.Logger = tenancy.Log
-	t := &Tenant{Engine: assemble(config, tenancy.DB.Queue(config.Destination), nil), Tenancy: tenancy, ctx: ctx, hurry: newSignal(), lastSeq: -1}
+	t := &Tenant{Engine: assemble(config, tenancy.DB.Queue(config.Destination), nil), Tenancy: tenancy, ctx: ctx, hurry: newSignal()}
 	t.monitor.broker, t.listening = tenancy.Share.monitor, tenancy.Listening
 	t.visitor = newVisitor(t.Engine, tenancy.Share, tenancy.Register)
 	t.alarm = time.AfterFunc(longestSleep, func() { t.call(false) })
@@ -73,11 +73,11 @@ func (t *Tenant) call(urgent bool) {
 	}
 }
 
-// Asleep reports whether it is, and the last seq that it has dealt with, or -1 before its first visit.
-func (t *Tenant) Asleep() (asleep bool, lastSeq int64) {
+// Asleep reports whether it is, and the stamp that it has dealt with, which is nil before its first visit.
+func (t *Tenant) Asleep() (asleep bool, seen *outboxdb.Stamp) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return !t.awake, t.lastSeq
+	return !t.awake, t.seen
 }
 
 // Wait returns once the context has ended and so has the last visit.
@@ -117,7 +117,7 @@ func (t *Tenant) goesOn(next alarm) bool {
 	if t.awake = len(t.bell.wake) > 0 && t.ctx.Err() == nil; t.awake {
 		return true
 	}
-	if t.queued, t.lastSeq = false, t.dispatcher.floor.lastSeq; t.ctx.Err() == nil {
+	if t.queued, t.seen = false, new(t.visitor.seen); t.ctx.Err() == nil {
 		t.alarm.Stop()
 		t.alarm = time.AfterFunc(next.in, func() { t.call(next.urgent) })
 	}

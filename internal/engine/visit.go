@@ -28,12 +28,14 @@ type visitor struct {
 
 	began, left time.Time // the visit or its turn; the visit before
 	turnEnds    time.Time
+	seen        outboxdb.Stamp // by the last poll
 }
 
 // entry is a job, and when it is due.
 type entry struct {
 	namedJob
 	ran                time.Time
+	paid               time.Time // when it would be due, had each run waited its usual rest
 	rest               rest
 	signalled, changed bool // since it ran
 }
@@ -48,7 +50,8 @@ func (e *entry) due() time.Time {
 	case e.signalled:
 		return e.ran.Add(e.rest.least)
 	case e.changed:
-		return e.ran.Add(e.rest.usual)
+		// A short burst is dealt with in its own visit, rather than in one more.
+		return e.ran.Add(min(e.rest.usual, e.paid.Sub(e.ran)-2*min(e.rest.usual, jobInterval)))
 	}
 	return e.ran.Add(max(e.rest.usual, e.rest.idle))
 }
@@ -80,10 +83,14 @@ func (v *visitor) visit(life lifetimes, changed *atomic.Bool) alarm {
 			v.noteChange()
 		}
 		v.work(v.began.Add(jobPatience))
-		before, lagged := v.floor.lastSeq, v.floor.lagging()
+		lagged := v.floor.lagging()
 		poll, err := v.round(func() {})
-		if poll != nil && (poll.LastSeq != before || lagged || withWork(poll) != 0) {
-			v.noteChange()
+		if poll != nil {
+			stamp := outboxdb.Stamp{LastSeq: poll.LastSeq, Writes: poll.Writes}
+			if stamp != v.seen || lagged || withWork(poll) != 0 {
+				v.noteChange()
+			}
+			v.seen = stamp
 		}
 		switch {
 		case err != nil:
@@ -145,6 +152,7 @@ func (v *visitor) work(notBefore time.Time) {
 		}
 		next.signalled, next.changed = false, false
 		next.rest, next.ran = v.jobs.step(v.life.accepting, next.namedJob), time.Now()
+		next.paid = next.ran.Add(min(max(0, next.paid.Sub(next.ran)), 2*jobInterval) + next.rest.usual)
 	}
 }
 

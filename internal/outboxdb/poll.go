@@ -32,6 +32,8 @@ type LaneState struct {
 
 // Poll is what one read found in the outbox, taken in the order of its fields.
 type Poll struct {
+	// Writes is as in a Stamp, for an outbox that shares its server's connections.
+	Writes int64
 	// Epoch changes whenever the sequence may have gone back.
 	Epoch string
 	// LastSeq is the highest seq handed out, committed or not.
@@ -64,6 +66,8 @@ const writersSQL = `
 
 var pollSequenceSQL, pollLanesSQL = fmt.Sprintf(sequenceSQL, statement("epoch"), statement("last_seq")), statement("poll_lanes")
 
+var writesSQL = `SELECT ` + statement("writes") + ` FROM (SELECT 'outbox.messages'::regclass, 'outbox.pauses'::regclass) o (messages, pauses)`
+
 // Poll finds each lane's first work at or above its floor. It takes no row
 // lock and no transaction id.
 func (q *Queue) Poll(ctx context.Context, r PollRequest) (*Poll, error) {
@@ -88,6 +92,8 @@ func (q *Queue) tryPoll(ctx context.Context, r PollRequest) (*Poll, error) {
 	err := q.transact(ctx, func(b *pgx.Batch) {
 		if q.lockTimeout == 0 {
 			b.Queue(`SELECT ` + giveWay)
+		} else {
+			oneRow(b.Queue(writesSQL), &poll.Writes)
 		}
 		oneRow(b.Queue(pollSequenceSQL), &poll.Epoch, &poll.LastSeq, &signs.oddSequence, &signs.rowSecurity)
 		if r.Writers {

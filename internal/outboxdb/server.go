@@ -88,13 +88,13 @@ func (d *Database) Outbox(schema string) *DB {
 	return db
 }
 
-// catalog is for statements that name no outbox.
+// catalog runs statements that name no outbox, and so need no lock to be prepared, as one transaction.
 func (d *Database) catalog(ctx context.Context, queue func(*pgx.Batch)) error {
-	return d.Outbox(pgschema.Default).transact(ctx, func(b *pgx.Batch) {
-		b.Queue(`SET LOCAL enable_seqscan = on`)
-		b.Queue(`SET LOCAL enable_sort = on`)
-		queue(b)
-	})
+	db, b := d.Outbox(pgschema.Default), &pgx.Batch{}
+	b.Queue(`SELECT set_config('lock_timeout', $1, true), set_config('statement_timeout', $2, true), set_config('jit', 'off', true)`,
+		millis(db.lockTimeout), millis(timeLeft(ctx)))
+	queue(b)
+	return db.WithConn(ctx, func(conn *pgx.Conn) error { return db.failed(conn.SendBatch(ctx, b).Close()) })
 }
 
 // Survey is what one database can see of the others.
@@ -112,7 +112,8 @@ type DatabaseState struct {
 	// Wanted means that someone needs all connections to it closed, as to drop it.
 	Wanted bool
 	// Writes is the server's count of the rows changed in it. That can be ten
-	// seconds late while it is Attended, by a session that is no relay's.
+	// seconds late while it is Attended, by a session that is no relay's, and
+	// that this role cannot see to have been idle for longer.
 	Writes   int64
 	Attended bool
 }
@@ -153,7 +154,7 @@ func (d *Database) Installed(ctx context.Context) (all []Installed, err error) {
 type Stamp struct {
 	// LastSeq is as in Poll, or 0 if it is not known.
 	LastSeq int64
-	// Writes counts changes to its messages and pauses, up to ten seconds late.
+	// Writes counts other changes to its messages and pauses, up to ten seconds late.
 	Writes int64
 }
 

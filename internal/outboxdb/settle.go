@@ -71,6 +71,9 @@ func (c *openClaim) Settle(ctx context.Context, batch *rules.Batch, deleteSent b
 	}
 	b := &pgx.Batch{}
 	c.queueRelease(b, batch.Releases())
+	if c.lockTimeout != 0 {
+		b.Queue(`SELECT pg_stat_force_next_flush()`) // or these marks would show in a later Stamp, as someone else's
+	}
 	return c.commit(ctx, b)
 }
 

@@ -6,6 +6,7 @@ SELECT d.oid, datname, datistemplate,
        pg_stat_get_db_tuples_inserted(d.oid) + pg_stat_get_db_tuples_updated(d.oid) + pg_stat_get_db_tuples_deleted(d.oid),
        NOT current_setting('track_counts')::boolean OR d.oid = ANY (ARRAY(
            SELECT datid FROM pg_stat_get_activity(NULL)
-           WHERE datid IS NOT NULL AND usesysid IS NOT NULL AND application_name !~ '(^| )outbox-relay '))
+           WHERE datid IS NOT NULL AND usesysid IS NOT NULL AND application_name !~ '(^| )outbox-relay '
+             AND (state = 'idle' AND state_change < now() - interval '12 s') IS NOT TRUE))
 FROM pg_database d WHERE $1::text IN ('', datname::text) AND datconnlimit <> -2
 ORDER BY datname
