@@ -35,14 +35,12 @@ type hints struct {
 // database supervises the outboxes in one.
 type database struct {
 	*outboxdb.Database
-	server *server
-	oid    uint32
-	// fromStart is set until the first look, if the server's first survey found the database.
-	fromStart bool
-	log       *slog.Logger
-	ctx       context.Context
-	cancel    context.CancelCauseFunc
-	running   sync.WaitGroup
+	server  *server
+	oid     uint32
+	log     *slog.Logger
+	ctx     context.Context
+	cancel  context.CancelCauseFunc
+	running sync.WaitGroup
 
 	trouble     trouble
 	bell        atomic.Pointer[bell]
@@ -58,7 +56,7 @@ type database struct {
 }
 
 func newDatabase(s *server, state outboxdb.DatabaseState) *database {
-	d := &database{Database: s.own, server: s, oid: state.OID, fromStart: len(s.databases) == 0, log: s.log.With("database", state.Name)}
+	d := &database{Database: s.own, server: s, oid: state.OID, log: s.log.With("database", state.Name)}
 	if state.Name != s.Own {
 		d.Database = s.Database(state.Name)
 	}
@@ -109,7 +107,7 @@ func (d *database) consider(h hints) {
 	mayHaveChanged := h.attended && h.commits != d.seen.commits
 	due := !d.looking && time.Now().After(d.notBefore) &&
 		(h.writes != d.seen.writes || since >= longestUnseen || d.trouble.get() != nil || mayHaveChanged && (since >= lookInterval || d.Connected()))
-	if due {
+	if due = due && !d.watchedByEngines(since); due {
 		d.looking, d.seen = true, h
 	}
 	d.mu.Unlock()
@@ -118,13 +116,24 @@ func (d *database) consider(h hints) {
 	}
 }
 
+// watchedByEngines reports whether a look would tell nothing that the engines do not see for themselves.
+func (d *database) watchedByEngines(since time.Duration) bool {
+	mayGrow := len(d.absent) > 0 || d.server.daemon.Config.Outboxes.Schemas.HasPattern()
+	if len(d.tenants) == 0 || d.trouble.get() != nil || (mayGrow && since >= lookInterval) {
+		return false
+	}
+	for _, t := range d.tenants {
+		if t.sleeps() || !t.engines[0].State().DatabaseUp {
+			return false
+		}
+	}
+	return true
+}
+
 // lookAndRest keeps looks to about a twentieth of the time.
 func (d *database) lookAndRest() {
 	if !d.Connected() {
-		select {
-		case <-d.server.connects.C:
-		case <-d.ctx.Done():
-		}
+		defer d.server.awaitConnect(d.ctx)()
 	}
 	start := time.Now()
 	err := d.look()
@@ -150,9 +159,8 @@ func (d *database) look() error {
 	// After the stamps, which their visits would outdate, but whatever becomes of those.
 	defer func() {
 		for _, t := range newcomers {
-			t.wake(len(newcomers) <= fewNewcomers && !d.fromStart)
+			t.wake(len(newcomers) <= fewNewcomers)
 		}
-		d.fromStart = false
 	}()
 
 	sleepers := slices.DeleteFunc(slices.Collect(maps.Values(d.currentTenants())), func(t *tenant) bool { return !t.sleeps() })

@@ -16,8 +16,10 @@ import (
 
 const (
 	surveyTimeout = 10 * time.Second
-	// connectPace spaces the looks that need a new connection.
-	connectPace = 20 * time.Millisecond
+	// The looks that need a new connection begin connectPace apart. Only a few run at once, unless they take
+	// over slowLook, so that each can leave its connection to the visits that it starts.
+	connectPace, slowLook = 20 * time.Millisecond, 500 * time.Millisecond
+	coldLooks             = 2
 	// A database gives up its bell to a busier one after it has been quiet for bellTenure.
 	bellTenure = 10 * time.Second
 )
@@ -33,6 +35,7 @@ type server struct {
 
 	own         *outboxdb.Database // from which it surveys
 	connects    *time.Ticker
+	connecting  chan struct{}
 	running     sync.WaitGroup
 	trouble     trouble
 	absences    absences
@@ -47,7 +50,8 @@ type server struct {
 func newServer(ctx context.Context, d *Daemon, entry outboxes.Server) *server {
 	s := &server{
 		Server: entry, daemon: d, host: d.host(entry.Host), log: d.Log, own: entry.Database(entry.Own),
-		connects: time.NewTicker(connectPace), trouble: trouble{err: errNotReached}, databases: map[string]*database{},
+		connects: time.NewTicker(connectPace), connecting: make(chan struct{}, coldLooks),
+		trouble: trouble{err: errNotReached}, databases: map[string]*database{},
 	}
 	if entry.Shard != "" {
 		s.log = s.log.With("shard", entry.Shard)
@@ -105,6 +109,18 @@ func (s *server) survey() {
 		s.own.Reset()
 	}
 	s.update(func() { s.databases, s.missing = kept, missing })
+}
+
+func (s *server) awaitConnect(ctx context.Context) (done func()) {
+	select {
+	case s.connecting <- struct{}{}:
+	case <-ctx.Done():
+		return func() {}
+	}
+	<-s.connects.C
+	done = sync.OnceFunc(func() { <-s.connecting })
+	time.AfterFunc(slowLook, done)
+	return done
 }
 
 func (s *server) update(change func()) {

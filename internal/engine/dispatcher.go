@@ -359,7 +359,7 @@ func (d *dispatcher) finish(w *worker) {
 		d.backOff()
 	case w.claimed == 0:
 		d.sawRival = time.Now()
-	case w.behind|w.unfinished != 0:
+	case w.behind|w.unfinished != 0 || d.hasTurn:
 		d.next = time.Time{}
 	case w.rows > 0 && d.polled.Add(shortestPoll).Before(d.next):
 		d.next = d.polled.Add(shortestPoll)
@@ -391,6 +391,9 @@ func (d *dispatcher) backOff() {
 func (d *dispatcher) pause(poll *outboxdb.Poll, armed bool) time.Duration {
 	if poll.Paused {
 		return d.pollInterval // unarmed, since no write would give it work
+	}
+	if d.share != nil && d.backlog && d.running > 0 && !d.share.hasRoomForBacklog(d) {
+		return turnTime // no other worker could start, and a poll would take a second connection
 	}
 	pause := max(shortestPoll, time.Since(d.sawWork)/2)
 	switch {

@@ -11,9 +11,9 @@ import (
 
 const (
 	// A tenant with a backlog keeps one turn for turnTime, which pays for its connection and plans.
-	turnTime = 500 * time.Millisecond
-	// Jobs wait for the end of a visit, or for jobPatience.
-	jobPatience = turnTime / 2
+	turnTime = time.Second
+	// Jobs wait for the end of a visit, or for jobPatience; behind a backlog, for a turn.
+	jobPatience = 250 * time.Millisecond
 	// jobInterval takes the place of the poll interval in a tenant's jobs.
 	jobInterval = 5 * time.Second
 
@@ -82,7 +82,9 @@ func (v *visitor) visit(life lifetimes, changed *atomic.Bool) alarm {
 		if changed.Swap(false) {
 			v.noteChange()
 		}
-		v.work(v.began.Add(jobPatience))
+		if age := time.Since(v.began); age >= turnTime || (age >= jobPatience && !v.hasTurn) {
+			v.work()
+		}
 		lagged := v.floor.lagging()
 		poll, err := v.round(func() {})
 		if poll != nil {
@@ -95,7 +97,7 @@ func (v *visitor) visit(life lifetimes, changed *atomic.Bool) alarm {
 		switch {
 		case err != nil:
 			v.giveBack(false)
-			v.work(time.Time{})
+			v.work()
 		case poll == nil: // it stands by
 			v.giveBack(false)
 		case v.backlog && v.running == 0 && !v.hasTurn:
@@ -104,7 +106,7 @@ func (v *visitor) visit(life lifetimes, changed *atomic.Bool) alarm {
 		case dense && time.Since(v.sawMove) < quietTime:
 		default:
 			v.giveBack(false)
-			if v.work(time.Time{}); len(v.bell.wake) == 0 {
+			if v.work(); len(v.bell.wake) == 0 {
 				return v.sleep(poll)
 			}
 		}
@@ -133,9 +135,9 @@ func (v *visitor) noteChange() {
 	}
 }
 
-// work runs the jobs that are due, if it is past the given time. It lets new rows go first, after one job.
-func (v *visitor) work(notBefore time.Time) {
-	if time.Now().Before(notBefore) || !v.monitor.working(partDatabase) {
+// work runs the jobs that are due. It lets new rows go first, after one job.
+func (v *visitor) work() {
+	if !v.monitor.working(partDatabase) {
 		return
 	}
 	var next *entry

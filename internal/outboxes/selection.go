@@ -32,7 +32,10 @@ type Names []string
 
 func isPattern(name string) bool { return strings.Contains(name, "*") }
 
-func (n Names) several() bool { return len(n) > 1 || slices.ContainsFunc(n, isPattern) }
+// HasPattern reports whether any of them is one.
+func (n Names) HasPattern() bool { return slices.ContainsFunc(n, isPattern) }
+
+func (n Names) several() bool { return len(n) > 1 || n.HasPattern() }
 
 // full returns the names that are no pattern, each once.
 func (n Names) full() []string {
