@@ -37,7 +37,7 @@ var slotSeed = maphash.MakeSeed()
 // try calls check when it is the turn of the request's address. The same wrong guess
 // again tells nothing new, so a browser with an old session uses up no turns.
 func (t *throttle) try(r *http.Request, guess [sha256.Size]byte, check func() bool) (right, tried bool) {
-	slot := &t.slots[maphash.Comparable(slotSeed, network(r))%uint64(len(t.slots))]
+	slot := &t.slots[maphash.Comparable(slotSeed, peerOf(r))%uint64(len(t.slots))]
 	t.mu.Lock()
 	ahead := max(0, time.Until(slot.busyUntil))
 	delay := ahead - (freeGuesses-1)*guessInterval
@@ -62,9 +62,9 @@ func (t *throttle) try(r *http.Request, guess [sha256.Size]byte, check func() bo
 	return right, true
 }
 
-// network is the peer's address, or its /64, which one machine may have to itself.
+// peerOf is the peer's address, or its /64, which one machine may have to itself.
 // Headers that name another address are the guesser's to write.
-func network(r *http.Request) netip.Prefix {
+func peerOf(r *http.Request) netip.Prefix {
 	peer, _ := netip.ParseAddrPort(r.RemoteAddr)
 	address := peer.Addr().Unmap().WithZone("")
 	prefix, _ := address.Prefix(min(64, address.BitLen()))
