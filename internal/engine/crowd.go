@@ -105,8 +105,9 @@ func (s *Share) crowded() bool { return s != nil && len(s.claims) > cap(s.claims
 
 // holdings are a dispatcher's places in its share.
 type holdings struct {
-	hasTurn bool
-	extras  int
+	hasTurn    bool
+	extras     int
+	sawBacklog time.Time
 }
 
 // mayStart takes the place that another worker needs, if that is free.
@@ -130,16 +131,30 @@ func (d *dispatcher) mayStart() bool {
 // Beside tenants that keep up, backlogs also leave half of the cores alone, since a busy machine delays everyone.
 func (s *Share) hasRoomForBacklog(d *dispatcher) bool {
 	most := s.config.Workers
-	if calm := s.calm.Load(); calm != nil && calm.by != d && time.Since(calm.at) < neighbourTime {
+	if s.hasCalmBeside(d) {
 		most = min(most, runtime.GOMAXPROCS(0)/2)
 	}
 	return len(s.turns) < cap(s.turns) && len(s.turns)+len(s.extras) < most
 }
 
-func (d *dispatcher) noteStart() {
-	if d.share != nil && !d.backlog && !d.hasTurn {
+func (s *Share) hasCalmBeside(d *dispatcher) bool {
+	calm := s.calm.Load()
+	return calm != nil && calm.by != d && time.Since(calm.at) < neighbourTime
+}
+
+// batchRows is smaller for a backlog beside calm tenants, whose rows wait behind each batch in the broker.
+func (d *dispatcher) batchRows() int {
+	rows := d.pace.rows(d.template.batchSize)
+	switch {
+	case d.share == nil:
+	case d.backlog:
+		if d.sawBacklog = time.Now(); d.share.hasCalmBeside(d) {
+			return max(1, rows/4)
+		}
+	case time.Since(d.sawBacklog) > neighbourTime:
 		d.share.calm.Store(&calmClaim{d, time.Now()})
 	}
+	return rows
 }
 
 // giveBack frees the places that no worker is using, except a turn that is to be kept.

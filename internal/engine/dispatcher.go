@@ -318,7 +318,7 @@ func (d *dispatcher) startWorker(group []int, poll *outboxdb.Poll, stay bool) *w
 	w.stay, w.settled = stay, d.floor.settled
 	r := &w.request
 	r.Epoch, r.Passed, r.LastSeq = d.floor.epoch, d.floor.passedIDs(), d.floor.lastSeq
-	r.Rows, r.Bytes = d.pace.rows(w.batchSize), d.batchBytes
+	r.Rows, r.Bytes = d.batchRows(), d.batchBytes
 	for _, lane := range group {
 		cursors := d.lanes.cursors[lane].open(&d.floor, lane, poll.Lanes[lane].Head, max(1, r.Rows/len(group)))
 		w.cursors, r.Floors, r.Cursors = append(w.cursors, cursors), append(r.Floors, d.floor.lanes[lane]), append(r.Cursors, cursors.list...)
@@ -332,7 +332,6 @@ func (d *dispatcher) startWorker(group []int, poll *outboxdb.Poll, stay bool) *w
 	}
 	d.pace.reserve(r.Rows)
 	d.running++
-	d.noteStart()
 	go func() {
 		w.run()
 		d.done <- w
