@@ -20,7 +20,7 @@ func TestTheDocumentedGrantsAreEnough(t *testing.T) {
 	page, err := os.ReadFile("../../docs/schema.md")
 	require.NoError(t, err)
 	blocks := regexp.MustCompile("(?s)```sql\n(GRANT .*?)```").FindAllStringSubmatch(string(page), -1)
-	require.Len(t, blocks, 5, "writer, dedup_key, relay, reader, operator")
+	require.Len(t, blocks, 6, "writer, dedup_key, relay, reader, operator, erase")
 
 	admin := testenv.SharedPostgres(t).NewOutbox(t)
 	prefix := "r" + strings.ReplaceAll(uuid.NewString(), "-", "")
@@ -50,6 +50,7 @@ func TestTheDocumentedGrantsAreEnough(t *testing.T) {
 	denied(writer, dedup)
 	grant(1)
 	mustQuery(t, writer, dedup)
+	denied(writer, `SELECT payload FROM outbox.messages`)
 
 	for _, topic := range []string{"library", "plain", "scheduled", "dedup"} {
 		eventually(t, topic, relay.stdout.String)
@@ -89,4 +90,13 @@ func TestTheDocumentedGrantsAreEnough(t *testing.T) {
 	denied(operator, `DELETE FROM outbox.messages`)
 	denied(operator, `UPDATE outbox.actions SET actor = 'x'`)
 	denied(operator, `INSERT INTO outbox.actions (destination, action, actor, role) VALUES ('d', 'retry', 'a', 'r')`)
+
+	assert.Contains(t, as(operator, "erase --key l --yes").exits(exitFailed).stderr.String(), "GRANT UPDATE (reason, selection)")
+	assert.Equal(t, "0", mustQuery(t, admin, `SELECT count(*) FROM outbox.actions WHERE action = 'erase'`))
+	grant(5)
+	assert.Contains(t, as(operator, "erase --key l --yes").exits(0).stdout.String(), "Erased 2 messages")
+	mustQuery(t, admin, `ALTER TABLE outbox.messages ENABLE ROW LEVEL SECURITY`)
+	assert.Contains(t, as(operator, "erase --key m --yes").exits(exitFailed).stderr.String(), "row-level security can hide rows")
+	mustQuery(t, admin, `CREATE POLICY every_row ON outbox.messages USING (true)`)
+	assert.Contains(t, as(operator, "erase --key m --yes").exits(0).stdout.String(), "Erased 1 message")
 }

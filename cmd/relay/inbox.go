@@ -25,7 +25,7 @@ func inboxCommand() *cobra.Command {
 		Args:  cobra.NoArgs,
 		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
-	cmd.AddCommand(inboxListCommand(), inboxShowCommand(), inboxRetryCommand(), inboxDiscardCommand(), inboxExpireCommand())
+	cmd.AddCommand(inboxListCommand(), inboxShowCommand(), inboxRetryCommand(), inboxDiscardCommand(), inboxEraseCommand(), inboxExpireCommand())
 	for _, sub := range cmd.Commands() {
 		addJSONFlag(sub)
 	}

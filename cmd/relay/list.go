@@ -122,7 +122,7 @@ func printMessages(w io.Writer, messages []outboxdb.Message, ofKey bool) {
 	}
 	table := term.NewTable(w, outboxHeadings(messages[0].Outbox, headings...)...)
 	for _, m := range messages {
-		cells := []any{m.ID, term.Cut(m.Destination, 30), m.Status, term.Time(m.Time), term.Cut(m.Topic, 40), keyText(m.Key, 40), term.Cut(m.LastError, 100)}
+		cells := []any{m.ID, term.Cut(m.Destination, 30), m.State(), term.Time(m.Time), term.Cut(m.Topic, 40), keyText(m.Key, 40), term.Cut(m.LastError, 100)}
 		if ofKey {
 			cells = slices.Insert(cells, 3, any(m.Seq), any(term.Time(m.CreatedAt)))
 		}

@@ -19,7 +19,7 @@ import (
 
 func operatorCommands() []*cobra.Command {
 	commands := []*cobra.Command{
-		statusCommand(), listCommand(), traceCommand(), retryCommand(), discardCommand(), replayCommand(),
+		statusCommand(), listCommand(), traceCommand(), retryCommand(), discardCommand(), replayCommand(), eraseCommand(),
 		pauseCommand(), resumeCommand(), enqueueCommand(),
 	}
 	for _, cmd := range commands {

@@ -206,7 +206,7 @@ func printTrace(w io.Writer, t *admin.Trace, withBody bool) {
 	}
 	fact("Message", m.ID)
 	fact("Outbox", t.Outbox)
-	fact("Status", m.Status)
+	fact("Status", m.State())
 	fact("Destination", m.Destination)
 	fact("Exchange", t.Exchange)
 	fact("Topic", m.Topic)
@@ -218,7 +218,9 @@ func printTrace(w io.Writer, t *admin.Trace, withBody bool) {
 		facts.Row("Attempts", m.Attempts)
 	}
 	fact("Not before", term.Time(m.DeliverAt))
-	fact("Expires", term.Time(m.ExpiresAt))
+	if m.ErasedAt.IsZero() {
+		fact("Expires", term.Time(m.ExpiresAt))
+	}
 	if t.HeldBy != nil {
 		fact("Held by", fmt.Sprintf("%s (%s): %s", t.HeldBy.ID, t.HeldBy.Status, t.HeldBy.LastError))
 	}
@@ -252,6 +254,8 @@ func printTimeline(w io.Writer, events []admin.Event) {
 
 func printBody(w io.Writer, t *admin.Trace) {
 	switch {
+	case !t.Message.ErasedAt.IsZero():
+		fmt.Fprint(w, "\nIts key, headers and body were erased.\n")
 	case t.Body == nil:
 		fmt.Fprint(w, "\nIt has no body: it is a tombstone.\n")
 	case t.Binary:

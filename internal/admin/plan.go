@@ -179,6 +179,8 @@ func (a *Admin) planIDs(ctx context.Context, p *Plan) error {
 	taken, why := map[string]string{}, map[string]string{}
 	for i := range page.Messages {
 		switch m := &page.Messages[i]; {
+		case !m.ErasedAt.IsZero():
+			why[m.ID] = "it was erased at " + term.Time(m.ErasedAt)
 		case !p.filter.Wants(m.Status):
 			why[m.ID] = fmt.Sprintf("it is %s, not %s", m.Status, strings.Join(p.filter.Statuses, " or "))
 		case taken[m.ID] != "":

@@ -26,8 +26,8 @@ type Trace struct {
 
 // Event is a step in a message's story.
 type Event struct {
-	// Step is written, failed, retry, discard, replay, confirmed, expired,
-	// unconfirmed, processed, parked or consumed.
+	// Step is written, failed, retry, discard, replay, erase, confirmed, expired,
+	// unconfirmed, processed, parked, erased or consumed.
 	Step string `json:"step"`
 	// Evidence is false for a step of which there is no record. At is then zero.
 	Evidence bool      `json:"evidence"`
@@ -114,6 +114,8 @@ func (t *Trace) whyUnconfirmed() (why, next string) {
 		return "", ""
 	case m.Status == "unconfirmed":
 		return "it may or may not have arrived, and is never sent again", ""
+	case !m.ErasedAt.IsZero():
+		return "it is erased" + unknown, ""
 	case m.Status == "discarded" || m.Status == "expired":
 		return "it is " + m.Status + unknown, ""
 	case m.Status == "dead" && !m.ExpiresAt.IsZero() && !m.ExpiresAt.After(t.Now):
@@ -154,6 +156,9 @@ func ConsumerEvents(ctx context.Context, inbox *pgxpool.Pool, id string) ([]Even
 		switch r.Step {
 		case "expired":
 			nothing += " since " + term.Time(r.At.UTC()) + "; older claims are gone"
+			continue
+		case "erased":
+			events = append(events, Event{Step: r.Step, Evidence: true, Text: "in the inbox of " + r.Consumer + ", which drops later copies"})
 			continue
 		case "parked":
 			if text += " (" + r.Reason + ")"; r.Error != "" {

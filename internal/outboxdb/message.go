@@ -39,17 +39,19 @@ type Message struct {
 	SentAt    time.Time `json:"sent_at,omitzero"`
 	DeliverAt time.Time `json:"deliver_at,omitzero"`
 	ExpiresAt time.Time `json:"expires_at,omitzero"`
+	ErasedAt  time.Time `json:"erased_at,omitzero"`
 
 	Lane    int   `json:"-"`
 	Actions int32 `json:"-"` // how many operators' actions have changed it
 }
 
 const messageColumns = `id, destination, seq, status, topic, key, size, attempts, replays, coalesce(last_error, '') AS last_error, ` +
-	timeSQL + ` AS time, created_at, sent_at, deliver_at, expires_at, lane, coalesce(cardinality(action_ids), 0) AS actions`
+	timeSQL + ` AS time, created_at, sent_at, deliver_at, expires_at, erased_at, lane, coalesce(cardinality(action_ids), 0) AS actions`
 
 func (m *Message) fields() []any {
 	return []any{&m.ID, &m.Destination, &m.Seq, &m.Status, &m.Topic, &m.Key, &m.Size, &m.Attempts, &m.Replays, &m.LastError,
-		instant{&m.Time}, instant{&m.CreatedAt}, instant{&m.SentAt}, instant{&m.DeliverAt}, instant{&m.ExpiresAt}, &m.Lane, &m.Actions}
+		instant{&m.Time}, instant{&m.CreatedAt}, instant{&m.SentAt}, instant{&m.DeliverAt}, instant{&m.ExpiresAt}, instant{&m.ErasedAt},
+		&m.Lane, &m.Actions}
 }
 
 // PostgreSQL has infinities and years that JSON cannot write. These stand in.
