@@ -1,0 +1,69 @@
+//go:build faults
+
+package faults
+
+import (
+	"html"
+	"io"
+	"net/http"
+	"net/http/cookiejar"
+	"net/url"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/outboxrelay/outbox-relay/test/internal/rig"
+)
+
+func TestARetryFromTheDashboardHappensOnceAndIsFollowed(t *testing.T) {
+	const token = "a-token-for-the-test"
+	rig.OnEachBroker(t, func(t *testing.T, r *rig.Rig) {
+		relay := r.Start(with(fewAttempts, "RELAY_ADMIN_TOKEN="+token)...)
+		relay.AwaitReady()
+		missing := r.Topic + "-later"
+		r.Commit(rig.Row{Topic: missing, Key: "a"}, rig.Row{Topic: missing, Key: "b"}, rig.Row{Key: "a"})
+		r.AwaitRows(2, `status = 'dead'`)
+
+		jar, err := cookiejar.New(nil)
+		require.NoError(t, err)
+		client := &http.Client{Jar: jar, Timeout: rig.Patience}
+		read := func(response *http.Response, err error) (address, page string) {
+			require.NoError(t, err)
+			defer response.Body.Close()
+			body, err := io.ReadAll(response.Body)
+			require.NoError(t, err)
+			return response.Request.URL.String(), string(body)
+		}
+		preview := func() (confirm func() string) {
+			address, page := read(client.Get(relay.URL("/retry?status=dead")))
+			form := url.Values{}
+			for _, field := range regexp.MustCompile(`type="hidden" name="(\w+)" value="([^"]*)"`).FindAllStringSubmatch(page, -1) {
+				form.Set(field[1], html.UnescapeString(field[2]))
+			}
+			return func() string {
+				action, _ := read(client.PostForm(address, form))
+				return action
+			}
+		}
+		follow := func(action, want string) {
+			rig.Await(t, want, func() bool {
+				_, page := read(client.Get(action))
+				return strings.Contains(page, want) && strings.Contains(page, "on-call via the dashboard")
+			})
+		}
+		read(client.PostForm(relay.URL("/signin"), url.Values{"name": {"on-call"}, "token": {token}}))
+
+		confirm, otherTab := preview(), preview()
+		action := confirm()
+		follow(action, "2 messages are dead again")
+		assert.Equal(t, []string{action, action}, []string{confirm(), otherTab()})
+		assert.Equal(t, 2, r.Count(`status = 'dead' AND cardinality(action_ids) = 1`))
+
+		require.NoError(t, r.Broker.AddTopic(t.Context(), missing))
+		follow(preview()(), "2 messages are sent")
+		assert.Equal(t, 3, r.Audit(0).Arrived)
+	})
+}
