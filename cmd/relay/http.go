@@ -17,17 +17,10 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/internal/config"
 	"github.com/outboxrelay/outbox-relay/internal/dashboard"
-	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
 type httpSettings struct {
 	Addr config.Address `envconfig:"RELAY_HTTP_ADDR" default:"127.0.0.1:9464" desc:"Serves the dashboard, /metrics, /healthz and /readyz. Use :9464 for all interfaces."`
-}
-
-// service is a relay or a receiver.
-type service interface {
-	Live() error
-	Ready() error
 }
 
 // newRegistry has the process's own metrics, and those given.
@@ -50,25 +43,12 @@ func scrapesOf(metrics ...prometheus.Collector) http.Handler {
 	return promhttp.HandlerFor(newRegistry(metrics...), promhttp.HandlerOpts{MaxRequestsInFlight: 16})
 }
 
-// routes answers probes and scrapes under any host name. The dashboard checks its own.
-func routes(d service, dashboard, scrapes http.Handler) http.Handler {
+// routes answers scrapes under any host name. The dashboard checks its own, and answers the probes.
+func routes(dashboard, scrapes http.Handler) http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("/", dashboard)
 	mux.Handle("GET /metrics", scrapes)
-	mux.Handle("GET /healthz", probe(d.Live))
-	mux.Handle("GET /readyz", probe(d.Ready))
 	return mux
-}
-
-func probe(check func() error) http.HandlerFunc {
-	return func(w http.ResponseWriter, _ *http.Request) {
-		if err := check(); err != nil {
-			// A broker may quote a topic, and people read this with curl.
-			http.Error(w, term.Block(err.Error()), http.StatusServiceUnavailable)
-			return
-		}
-		_, _ = fmt.Fprintln(w, "ok")
-	}
 }
 
 // serve answers requests until stop is called, so also while the relay drains.

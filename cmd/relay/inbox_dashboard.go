@@ -30,7 +30,7 @@ func inboxDashboardCommand() *cobra.Command {
 				return fmt.Errorf("%s is off: expected an address to serve on", web.Addr.Name())
 			}
 			return withSchema(cmd.Context(), &database.URL, "inbox", func(pool *pgxpool.Pool) error {
-				stop, err := serve(cmd.Context(), &web.Addr, board.pagesOn(pool, dashboard.Receiver{}, log), log)
+				stop, err := serve(cmd.Context(), &web.Addr, board.pagesOn(pool, nil, dashboard.Receiver{}, log), log)
 				if err != nil {
 					return err
 				}
@@ -42,14 +42,15 @@ func inboxDashboardCommand() *cobra.Command {
 	}
 }
 
-func (s *dashboardSettings) inboxPages(database *databaseSettings, r dashboard.Receiver, log *slog.Logger) (http.Handler, error) {
+func (s *dashboardSettings) inboxPages(database *databaseSettings, receiver dashboard.Service, consumer string, log *slog.Logger) (http.Handler, error) {
 	pool, err := newPool(&database.URL, "relay dashboard")
 	if err != nil {
 		return nil, err
 	}
-	return s.pagesOn(pool, r, log), nil
+	return s.pagesOn(pool, receiver, dashboard.Receiver{Consumer: consumer, Ready: receiver.Ready}, log), nil
 }
 
-func (s *dashboardSettings) pagesOn(pool *pgxpool.Pool, r dashboard.Receiver, log *slog.Logger) http.Handler {
-	return dashboard.ForInbox(dashboard.Config{Token: s.token, Hosts: s.Hosts.Value, Log: log}, inboxdb.New(pool, inboxdb.DefaultSchema), r)
+func (s *dashboardSettings) pagesOn(pool *pgxpool.Pool, service dashboard.Service, r dashboard.Receiver, log *slog.Logger) http.Handler {
+	site := dashboard.Config{Service: service, Token: s.token, Hosts: s.Hosts.Value, Log: log}
+	return dashboard.ForInbox(site, inboxdb.New(pool, inboxdb.DefaultSchema), r)
 }

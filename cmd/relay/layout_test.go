@@ -50,7 +50,7 @@ func TestPackagesImportOnlyWhatLiesBeneathThem(t *testing.T) {
 		"inbox":                 "inbox/internal/ internal/inboxdb internal/inboxmetrics internal/migrate internal/wait sinks",
 		"inbox/":                "inbox inbox/internal/ internal/feed internal/rules internal/wait sinks sinks/rabbitmq",
 		"sinks/":                "sinks sinks/internal/ internal/kafkaauth internal/sinkwrap internal/wait",
-		"internal/dashboard":    "internal/admin internal/engine internal/inboxdb internal/migrate internal/outboxdb internal/pasted internal/rules internal/term internal/wait",
+		"internal/dashboard":    "internal/admin internal/engine internal/inboxdb internal/migrate internal/outboxdb internal/pasted internal/rules internal/term internal/wait sinks",
 		"internal/receiver":     "inbox internal/feed internal/inboxdb internal/inboxmetrics internal/migrate internal/wait",
 		"internal/inboxmetrics": "internal/inboxdb",
 		"internal/metrics":      "internal/engine internal/outboxdb sinks",

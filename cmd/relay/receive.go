@@ -15,7 +15,6 @@ import (
 	"github.com/outboxrelay/outbox-relay/inbox/kafka"
 	"github.com/outboxrelay/outbox-relay/inbox/rabbitmq"
 	"github.com/outboxrelay/outbox-relay/internal/config"
-	"github.com/outboxrelay/outbox-relay/internal/dashboard"
 	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/receiver"
 )
@@ -59,11 +58,11 @@ func receive(ctx context.Context) error {
 
 	log.Info("starting", "version", readBuild().Version, "source", settings.Source.Value, "consumer", consumer)
 	if web.Addr.Value != "" {
-		pages, err := board.inboxPages(&database, dashboard.Receiver{Consumer: consumer, Ready: r.Ready}, log)
+		pages, err := board.inboxPages(&database, r, consumer, log)
 		if err != nil {
 			return err
 		}
-		stop, err := serve(ctx, &web.Addr, routes(r, pages, scrapesOf(r.Collectors(consumer)...)), log)
+		stop, err := serve(ctx, &web.Addr, routes(pages, scrapesOf(r.Collectors(consumer)...)), log)
 		if err != nil {
 			return err
 		}

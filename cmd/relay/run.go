@@ -80,7 +80,7 @@ func run(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		stop, err := serve(ctx, &web.Addr, routes(relay, pages, relay.scrapes), log)
+		stop, err := serve(ctx, &web.Addr, routes(pages, relay.scrapes), log)
 		if err != nil {
 			return err
 		}

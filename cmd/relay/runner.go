@@ -17,7 +17,6 @@ import (
 
 // runner is what `relay run` runs: one engine, or a daemon with many.
 type runner struct {
-	service
 	run     func(context.Context) error
 	close   func()
 	scrapes http.Handler
@@ -34,8 +33,8 @@ type runPlan struct {
 	log          *slog.Logger
 }
 
-func (p runPlan) site() dashboard.Config {
-	return dashboard.Config{Token: p.board.token, Hosts: p.board.Hosts.Value, Log: p.log}
+func (p runPlan) site(service dashboard.Service) dashboard.Config {
+	return dashboard.Config{Service: service, Token: p.board.token, Hosts: p.board.Hosts.Value, Log: p.log}
 }
 
 func (p runPlan) one(schema string) (*runner, error) {
@@ -51,14 +50,14 @@ func (p runPlan) one(schema string) (*runner, error) {
 		if err != nil {
 			return nil, err
 		}
-		site := p.site()
+		site := p.site(e)
 		site.Destination, site.Sink, site.Retains = d.Destination.Value, d.Sink.Value, d.retains()
 		site.Engine, site.Admin = e, admin.New(outboxdb.New(pool, schema))
 		board := dashboard.New(site)
 		go board.Record(ctx)
 		return board.Handler(), nil
 	}
-	return &runner{service: e, run: e.Run, close: e.Close, scrapes: scrapesOf(metrics.New(e)), pages: pages}, nil
+	return &runner{run: e.Run, close: e.Close, scrapes: scrapesOf(metrics.New(e)), pages: pages}, nil
 }
 
 func (p runPlan) many(selection outboxes.Selection, maxConnections int) (*runner, error) {
@@ -86,7 +85,7 @@ func (p runPlan) many(selection outboxes.Selection, maxConnections int) (*runner
 		go board.Record(ctx)
 		return board.Handler(), nil
 	}
-	return &runner{service: d, run: d.Run, close: func() {}, scrapes: scrapes.Handler(), pages: pages}, nil
+	return &runner{run: d.Run, close: func() {}, scrapes: scrapes.Handler(), pages: pages}, nil
 }
 
 func (p runPlan) manyPages(served *daemon.Daemon) *dashboard.Many {
@@ -94,7 +93,7 @@ func (p runPlan) manyPages(served *daemon.Daemon) *dashboard.Many {
 	for _, d := range p.destinations {
 		destinations = append(destinations, dashboard.Destination{Name: d.Destination.Value, Sink: d.Sink.Value, Retains: d.retains()})
 	}
-	return dashboard.ForMany(p.site(), dashboard.Daemon{Several: served.Config.Outboxes.Several(), Destinations: destinations, Outboxes: func() (all []dashboard.Outbox) {
+	return dashboard.ForMany(p.site(served), dashboard.Daemon{Several: served.Config.Outboxes.Several(), Destinations: destinations, Outboxes: func() (all []dashboard.Outbox) {
 		for _, o := range served.Outboxes() {
 			shown := dashboard.Outbox{Name: o.Name, Err: o.Err, DB: o.DB}
 			for _, e := range o.Engines {

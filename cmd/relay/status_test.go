@@ -42,3 +42,30 @@ func TestAnOutageIsNotOkInItsFirstMinute(t *testing.T) {
 	assert.Regexp(t, `default +ok `, show(8, time.Second), "a drain")
 	assert.Regexp(t, `default +ok `, show(0.1, time.Hour), "the first message after a rest")
 }
+
+func TestStatusTellsADrainFromAnOutageWithoutSentRows(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct{ settings, want string }{
+		"none":    {"RELAY_RETENTION=none", `default +BEHIND +1 +[\d,]+ +[56]m\S* +0 +~[1-9]\d* +\d`},
+		"short":   {"RELAY_RETENTION=1ms", `default +BEHIND +1 `},
+		"several": {"RELAY_RETENTION=none RELAY_SCHEMA=out*", `default +BEHIND +1 `},
+		"outage":  {"RELAY_RETENTION=none RELAY_SINK=rabbitmq RELAY_RABBITMQ_URL=amqp://" + closedAddress(t), `default +STALLED +1 .* never`},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			url := testenv.SharedPostgres(t).NewOutbox(t)
+			mustQuery(t, url, `INSERT INTO outbox.messages (topic, created_at) SELECT 't', now() - interval '5 min' FROM generate_series(1, 3000)`)
+			env := append([]string{"RELAY_DATABASE_URL=" + url, "RELAY_SINK=stdout", "RELAY_RATE_LIMIT=40"}, strings.Fields(c.settings)...)
+			p := start(t, "run", env...)
+			if name == "outage" {
+				p.serves("/readyz", "127.0.0.1")
+			} else {
+				eventually(t, `"topic"`, p.stdout.String)
+			}
+			if name == "several" { // only then does a daemon count as its relay
+				eventually(t, "t", func() string { return mustQuery(t, url, `SELECT bool_or(daemons IS NOT NULL) FROM outbox.lanes`) })
+			}
+			assert.Regexp(t, c.want, start(t, "status", env...).exits(3).stdout.String())
+		})
+	}
+}

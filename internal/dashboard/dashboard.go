@@ -33,6 +33,8 @@ type Config struct {
 	// Admin must not share connections with the engine. Only requests use it.
 	Admin *admin.Admin
 
+	// Service, unless nil, answers /healthz and /readyz.
+	Service Service
 	// Token returns the admin token as it is now, or "" if there is none.
 	Token func() (string, error)
 	// Hosts are the names to answer to, beside localhost and IP addresses, as from Hostname.
@@ -91,5 +93,5 @@ func (d *Dashboard) handler(top frame, pages map[string]pageFunc) http.Handler {
 	for pattern, page := range pages {
 		mux.Handle(pattern, d.serve(top, page))
 	}
-	return guard(d.config.Hosts, mux)
+	return d.withProbes(guard(d.config.Hosts, mux))
 }
