@@ -43,7 +43,7 @@ const (
 // rig is a dashboard on a real outbox. The test plays the engine, by setting its state.
 type rig struct {
 	*Dashboard
-	t      *testing.T
+	t      testing.TB
 	db     *pgxpool.Pool // the test's own
 	pool   *pgxpool.Pool // the dashboard's
 	role   string        // the dashboard's, with only the documented grants
@@ -85,7 +85,7 @@ func (r *rig) Backlog() (outboxdb.Backlog, error) {
 	return outboxdb.Backlog{Rows: map[string]int64{"pending": 7, "retrying": 2, "held": 3, "dead": 1}}, nil
 }
 
-func newRig(t *testing.T) *rig {
+func newRig(t testing.TB) *rig {
 	postgres := testenv.SharedPostgres(t)
 	address := postgres.NewOutbox(t)
 	r := &rig{t: t, proxy: testenv.NewProxy(t, postgres.Addr()), role: "r" + strings.ToLower(rand.Text())}
@@ -175,7 +175,7 @@ func (p page) text() string {
 }
 
 // find returns the first group of a pattern in the markup.
-func (p page) find(t *testing.T, pattern string) string {
+func (p page) find(t testing.TB, pattern string) string {
 	t.Helper()
 	match := regexp.MustCompile(pattern).FindStringSubmatch(p.html)
 	require.NotNil(t, match, "%s in %s", pattern, p.html)
