@@ -19,6 +19,7 @@ type confirmPage struct {
 	// Meanwhile says who has changed what since the preview was opened.
 	Meanwhile  []string
 	Standstill *admin.Problem
+	Elsewhere  []outboxdb.Match
 	frame
 }
 
@@ -69,6 +70,11 @@ func (d *Dashboard) confirm(r *request, c confirmation) (view, error) {
 	}
 	if status == http.StatusConflict || plan.Total == 0 {
 		if page.Meanwhile, err = d.meanwhile(r.Context(), c, f.IDs); err != nil {
+			return view{}, err
+		}
+	}
+	if plan.Total == 0 && len(f.IDs) == 0 {
+		if page.Elsewhere, err = d.elsewhere(r, c.verb, f); err != nil {
 			return view{}, err
 		}
 	}

@@ -28,7 +28,7 @@ var (
 // fillForPages goes on where an earlier run stopped. No two dead rows have the same error or key,
 // which is the worst case. Three fifths of them share a reason, and the others have 100.
 func (r *rig) fillForPages() {
-	for r.value(`SELECT (coalesce(max(seq), 0) < $1)::text FROM outbox.messages`, *sentRows) == "true" {
+	for r.value(`SELECT (count(*) < $1)::text FROM outbox.messages`, *sentRows) == "true" {
 		r.exec(`INSERT INTO outbox.messages (topic, key, payload, status, created_at, sent_at)
 			SELECT 't' || n % 5, 'k' || n / 10, repeat('x', 100), 'sent', at, at
 			FROM (SELECT count(*) AS done FROM outbox.messages) d, generate_series(done + 1, least(done + 500000, $1::int)) n,
@@ -40,6 +40,7 @@ func (r *rig) fillForPages() {
 		       100000 + n, CASE WHEN n % 5 < 3 THEN 0 ELSE n % 250 END) END
 		FROM unnest('{dead,held}'::text[]) status, generate_series(1, $1::int) n
 		WHERE NOT EXISTS (SELECT FROM outbox.messages WHERE status = 'held') ORDER BY status, n`, *deadRows)
+	r.exec(`UPDATE outbox.messages SET status = 'dead' WHERE status = 'retrying'`)
 	r.exec(`INSERT INTO outbox.lanes (destination, lane) SELECT 'default', generate_series(0, 31) ON CONFLICT DO NOTHING`)
 	r.exec(`VACUUM ANALYZE outbox.messages`)
 }
@@ -78,6 +79,14 @@ func BenchmarkPages(b *testing.B) {
 	} {
 		r.timePage(b, page[0], page[1])
 	}
+	b.Run("retried", func(b *testing.B) {
+		preview, started := r.get("retry?status=dead"), time.Now()
+		action := r.confirm(preview, "")
+		require.Equal(b, "/action", action.url.Path, action.text())
+		b.Logf("retrying them all took %s", time.Since(started))
+		r.timePage(b, "action", action.url.RequestURI()[1:])
+		r.timePage(b, "overview", "")
+	})
 }
 
 func (r *rig) timePage(b *testing.B, name, path string) {

@@ -65,8 +65,7 @@ func (d *Dashboard) deadLetters(r *request) (view, error) {
 	case skip > 0:
 		page.Previous = from(int64(skip) - groupRows)
 	case len(groups.Groups) == 0:
-		// With too many destinations to ask, the page speaks only for its own.
-		if page.Elsewhere, err = d.config.Admin.MatchesElsewhere(r.Context(), f); err != nil && !errors.Is(err, outboxdb.ErrInvalid) {
+		if page.Elsewhere, err = d.elsewhere(r, outboxdb.Discard, f); err != nil {
 			return view{}, err
 		}
 	}
@@ -74,6 +73,15 @@ func (d *Dashboard) deadLetters(r *request) (view, error) {
 		page.Next = from(page.Last)
 	}
 	return view{Template: "dead", Title: "Dead letters", Data: page}, nil
+}
+
+// elsewhere finds matches in other destinations. With too many of those to ask, a page speaks only for its own.
+func (d *Dashboard) elsewhere(r *request, verb outboxdb.Verb, f outboxdb.Filter) ([]outboxdb.Match, error) {
+	matches, err := d.config.Admin.Elsewhere(r.Context(), verb, f)
+	if errors.Is(err, outboxdb.ErrInvalid) {
+		return nil, nil
+	}
+	return matches, err
 }
 
 func (d *Dashboard) blockedKeys(r *request) (view, error) {

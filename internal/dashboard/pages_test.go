@@ -119,6 +119,14 @@ func TestSearch(t *testing.T) {
 	assert.Equal(t, 3, strings.Count(r.get(newest.find(t, `href="([^"]*)">Older`)).html, "message?id="))
 }
 
+func TestAnEmptyPageNamesTheDestinationsThatHaveMatches(t *testing.T) {
+	r := newRig(t).signedIn()
+	r.exec(`INSERT INTO outbox.messages (destination, topic, status) VALUES ('audit', 'orders', 'dead')`)
+	for _, path := range []string{"dead", "retry?status=dead"} {
+		assert.Contains(t, r.get(path).text(), "Other destinations have some: 1 in audit.", path)
+	}
+}
+
 func TestBodies(t *testing.T) {
 	r := newRig(t).signedIn()
 	for columns, want := range map[string]string{
