@@ -36,7 +36,7 @@ func lookElsewhere(cmd *cobra.Command, a *admin.Admin, verb outboxdb.Verb, f out
 		return e
 	}
 	if f.Key != nil && err == nil {
-		e.SimilarKey, err = admin.SimilarKey(ctx, a, *f.Key)
+		e.SimilarKey, err = admin.SimilarKey(ctx, a, *f.Key, "")
 		warn("similar keys", err)
 	}
 	if a.Outbox != "" {

@@ -48,7 +48,7 @@ func listCommand() *cobra.Command {
 					return err
 				}
 				if page.ofKey = filter.Key != nil; page.ofKey {
-					if page.SimilarKey, err = admin.SimilarKey(cmd.Context(), r, *filter.Key); err != nil {
+					if page.SimilarKey, err = admin.SimilarKey(cmd.Context(), r, *filter.Key, filter.Destination); err != nil {
 						return err
 					}
 				}

@@ -91,12 +91,14 @@ func traceCommand() *cobra.Command {
 
 // find takes the first reading of a text that a message has.
 func (s *story) find(ctx context.Context, r reader, text, destination string) (err error) {
+	_, isID := pasted.ID(text)
 	for _, reading := range admin.Readings(text) {
 		s.LookedFor = append(s.LookedFor, reading)
 		id := reading.Text
 		if reading.Kind != "id" {
 			found, page, err := admin.Search(ctx, r, []admin.Reading{reading}, destination, 0)
-			if err != nil {
+			// Among too many destinations, only an id can be found.
+			if err != nil && (!isID || !errors.Is(err, outboxdb.ErrInvalid)) {
 				return err
 			} else if found.Kind == "" {
 				continue

@@ -2,8 +2,10 @@ package admin
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
@@ -43,7 +45,21 @@ func (r Reading) String() string {
 }
 
 // Readings returns what a text may stand for. The first that a message has is meant.
-func Readings(text string) (all []Reading) {
+func Readings(text string) []Reading {
+	all := readings(text)
+	// The pages and commands spell out what cannot be seen, and people copy that too.
+	spelled, err := strconv.Unquote(`"` + strings.ReplaceAll(text, `"`, `\"`) + `"`)
+	if err == nil && spelled != text && outboxdb.CheckText(spelled) == nil {
+		for _, r := range readings(spelled) {
+			if !slices.Contains(all, r) {
+				all = append(all, r)
+			}
+		}
+	}
+	return all
+}
+
+func readings(text string) (all []Reading) {
 	id, isID := pasted.ID(text)
 	keys := pasted.Keys(text)
 	// A key can look like an id in braces, so what was given exactly goes first.
@@ -77,26 +93,28 @@ type Lister interface {
 
 // Search returns the first of the readings that has messages, with a page of them. The page is empty if none has.
 func Search(ctx context.Context, in Lister, readings []Reading, destination string, limit int) (Reading, *outboxdb.Page, error) {
+	var refused error
 	for _, r := range readings {
 		page, err := in.List(ctx, r.Filter(destination), "", limit)
+		if errors.Is(err, outboxdb.ErrInvalid) { // among too many destinations, only an id can be found
+			refused = err
+			continue
+		}
 		// A key may have too many messages in other destinations for one page to get past.
 		if err != nil || len(page.Messages) > 0 || r.Kind == "key" && page.Next != "" {
 			return r, page, err
 		}
 	}
-	return Reading{}, &outboxdb.Page{Messages: []outboxdb.Message{}}, nil
+	return Reading{}, &outboxdb.Page{Messages: []outboxdb.Message{}}, refused
 }
 
 // SimilarKey returns the key that this one may be a pasted form of. That is "" if this one has messages itself.
-func SimilarKey(ctx context.Context, in Lister, key string) (string, error) {
-	var readings []Reading
-	for _, form := range pasted.Keys(key) {
-		readings = append(readings, Reading{"key", form})
-	}
-	if len(readings) == 1 {
+func SimilarKey(ctx context.Context, in Lister, key, destination string) (string, error) {
+	keys := slices.DeleteFunc(Readings(key), func(r Reading) bool { return r.Kind != "key" })
+	if len(keys) == 1 {
 		return "", nil
 	}
-	found, _, err := Search(ctx, in, readings, "", 1)
+	found, _, err := Search(ctx, in, keys, destination, 1)
 	if err != nil || found.Text == key {
 		return "", err
 	}

@@ -9,6 +9,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/google/uuid"
+	"golang.org/x/text/unicode/norm"
 )
 
 const (
@@ -104,6 +105,8 @@ func Keys(text string) []string {
 		}
 	}
 	add(Bare(text))
+	add(norm.NFC.String(Bare(text)))
+	add(norm.NFD.String(Bare(text)))
 	if named := keyInLine.FindStringSubmatch(plain(text)); named != nil {
 		add(named[1] + named[2])
 	}

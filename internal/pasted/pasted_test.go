@@ -65,6 +65,7 @@ func TestAKeyIsTriedAsGivenAndThenEverBarer(t *testing.T) {
 	assert.Equal(t, []string{`"a."`, "a.", "a"}, Keys(`"a."`))
 	assert.Contains(t, Keys("“it’s\u00a0order–1”"), "it's order-1")
 	assert.Contains(t, Keys(`level=WARN key="order 1" attempts=3`), "order 1")
+	assert.Equal(t, []string{"Zoe\u0308", "Zo\u00eb"}, Keys("Zoe\u0308"))
 	assert.Contains(t, Keys(strings.ToUpper(id)), id)
 }
 
@@ -88,7 +89,7 @@ func FuzzAnyTextHasFewForms(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, text string) {
 		assert.Equal(t, text, Keys(text)[0])
-		assert.LessOrEqual(t, len(Keys(text)), mostForms+5)
+		assert.LessOrEqual(t, len(Keys(text)), mostForms+7)
 		IDs([]string{text})
 		IDStart(text)
 	})
