@@ -3,9 +3,12 @@
 package faults
 
 import (
+	"os/exec"
 	"regexp"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -58,4 +61,36 @@ func TestTheOverviewShowsAnOutageAndItsEnd(t *testing.T) {
 		require.NoError(t, s.Start(t.Context()))
 		shows("The relay is working .* Pending 0 .* Sent 400 ")
 	})
+}
+
+func TestAGrowingBacklogIsAProblemEverywhere(t *testing.T) {
+	t.Parallel()
+	for name, settings := range map[string][]string{"overview": nil, "no retention": {"RELAY_RETENTION=none"}, "table": {"RELAY_SCHEMA=out*"}} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			r := rig.New(t, rig.RabbitMQ)
+			relay := r.Start(with(settings, "RELAY_RATE_LIMIT=10")...)
+			relay.AwaitReady()
+			var writer sync.WaitGroup
+			t.Cleanup(writer.Wait)
+			writer.Go(func() {
+				for tick := time.Tick(100 * time.Millisecond); t.Context().Err() == nil; <-tick {
+					_, err := r.DB.Exec(t.Context(), `INSERT INTO outbox.messages (topic) SELECT $1 FROM generate_series(1, 5)`, r.Topic)
+					assert.True(t, err == nil || t.Context().Err() != nil, err)
+				}
+			})
+			rig.Await(t, "the page to say so", func() bool {
+				_, page := relay.Get("/")
+				require.NotContains(t, page, "Nothing is being sent")
+				return strings.Contains(page, "backlog is growing")
+			})
+			rig.Await(t, "status to say so", func() bool {
+				status := exec.CommandContext(t.Context(), testenv.RelayBinary(t), "status")
+				status.Env = with(settings, "RELAY_DATABASE_URL="+r.DatabaseURL)
+				text, _ := status.Output()
+				t.Log(string(text))
+				return status.ProcessState.ExitCode() == 3 && regexp.MustCompile(`(?s)BEHIND.*backlog is growing`).Match(text)
+			})
+		})
+	}
 }
