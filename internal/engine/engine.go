@@ -88,8 +88,8 @@ func newLifetimes(ctx context.Context, timeout time.Duration) (life lifetimes, e
 		if errors.Is(context.Cause(ctx), ErrLetGo) {
 			timeout = min(timeout, letGoTimeout)
 		}
-		for i, tenths := range []time.Duration{6, 3, 1} {
-			_ = wait.For(returned, timeout*tenths/10)
+		for i, stage := range []time.Duration{timeout * 6 / 10, timeout * 3 / 10, timeout / 10} {
+			_ = wait.For(returned, stage)
 			ends[i]()
 		}
 	})

@@ -1,0 +1,2 @@
+-- The server's count of the changes to the tables "messages" and "pauses" that draw no seq.
+pg_stat_get_tuples_updated(messages) + pg_stat_get_tuples_deleted(messages) + pg_stat_get_tuples_inserted(pauses) + pg_stat_get_tuples_deleted(pauses)
