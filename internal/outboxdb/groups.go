@@ -47,7 +47,7 @@ type GroupPage struct {
 const (
 	reasonLength = 300
 	// reasonSQL must agree with ReasonOf.
-	reasonSQL  = `regexp_replace(left(coalesce(last_error, ''), 300), '[0-9]{4,}', 'N', 'g')`
+	reasonSQL  = `regexp_replace(left(coalesce(last_error, '') COLLATE "C", 300), '[0-9]{4,}', 'N', 'g')`
 	errorIDSQL = `lpad(to_hex(hashtextextended(coalesce(last_error, '') COLLATE "C", 0)), 16, '0')`
 )
 
@@ -102,8 +102,8 @@ func (s Store) Groups(ctx context.Context, f Filter, byError bool, skip, limit i
 	if byError {
 		label = errorIDSQL
 	}
-	sql := strings.NewReplacer("{label}", label, "{columns}", messageColumns, "{chosen}", `FROM outbox.messages
-		WHERE destination = ANY (@destinations::text[]) AND status IN ('`+strings.Join(f.Statuses, `', '`)+`') AND `+f.where()).Replace(groupsSQL)
+	sql := strings.NewReplacer("{label}", label, "{columns}", messageColumns, "{match}", f.where(), "{rows}", `FROM outbox.messages
+		WHERE destination = ANY (@destinations::text[]) AND status IN ('`+strings.Join(f.Statuses, `', '`)+`')`).Replace(groupsSQL)
 	args := f.args("")
 	args["destinations"], args["skip"], args["limit"] = destinations, skip, limit
 
