@@ -106,7 +106,7 @@ func (m migration) sumUp(found []outboxes.Outbox) error {
 			o.Err = fmt.Errorf("another transaction holds a lock; look for a long one in pg_stat_activity: %w", o.Err)
 		}
 		if o.Err != nil {
-			left = append(left, term.Line(o.Name()+": "+o.Err.Error()))
+			left = append(left, term.Line(o.Name()+": "+strings.Join(strings.Fields(o.Err.Error()), " ")))
 		}
 	}
 	if _, err := fmt.Fprintf(m.out, "Outboxes up to date: %d of %d.\n", len(found)-len(left), len(found)); err != nil || len(left) == 0 {

@@ -27,6 +27,8 @@ func Diagnose(outbox string, err error) Unread {
 	switch state := outboxdb.SQLState(err); {
 	case errors.Is(err, migrate.ErrOldBinary):
 		u.Next = "install a newer release of the relay"
+	case errors.Is(err, migrate.ErrCopied):
+		u.Kind, u.Next = "not_migrated", "relay migrate --rebind"
 	case errors.Is(err, migrate.ErrOutdated):
 		u.Kind, u.Next = "not_migrated", "relay migrate"
 	case errors.Is(err, outboxes.ErrNoDatabase):
@@ -36,6 +38,8 @@ func Diagnose(outbox string, err error) Unread {
 		u.Next = "wait for that session or end it; `" + u.Next + "` says how to find it"
 	case errors.Is(err, errSlow):
 		u.Next = "give it longer, by asking it alone with --outbox; `" + u.Next + "` looks for long transactions and bloat"
+	case state == noGrant && outboxdb.IsConnectError(err):
+		u.Kind, u.Next = "unreachable", "grant this role CONNECT on its database, or narrow RELAY_DATABASES"
 	case state == "" || outboxdb.IsConnectError(err):
 		u.Kind, u.Next = "unreachable", "start its database, or correct the address or name; `"+u.Next+"` tests that"
 	case state == noGrant:

@@ -82,11 +82,10 @@ func (d *Daemon) Run(ctx context.Context) (err error) {
 	for _, crowd := range d.crowds {
 		running.Go(func() { crowd.Run(ctx) })
 	}
-	for ; err == nil && ctx.Err() == nil; err = d.unmigrated() {
-		if len(d.servers) == 0 || d.Config.Outboxes.Shards != nil {
+	for err = d.updateServers(ctx, &running); err == nil && ctx.Err() == nil; err = d.unmigrated() {
+		if wait.For(ctx, time.Second) == nil && d.Config.Outboxes.Shards != nil {
 			d.shards.note(d.Log, "reading the list of servers", d.updateServers(ctx, &running))
 		}
-		_ = wait.For(ctx, time.Second)
 	}
 	cancel()
 	stopped := make(chan struct{})

@@ -19,6 +19,9 @@ import (
 // upgrades one of the two.
 var ErrOutdated = errors.New("the database is not migrated")
 
+// ErrCopied comes with ErrOutdated if Rebind is the remedy.
+var ErrCopied = errors.New("was copied or renamed")
+
 // ErrOldBinary is the kind of ErrOutdated that no migration mends.
 var ErrOldBinary error = oldBinary{}
 

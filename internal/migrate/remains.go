@@ -51,8 +51,8 @@ func installed(ctx context.Context, q Querier, schema string) (bool, error) {
 		return false, fmt.Errorf("%w: it lacks %s, but has others of that schema's tables; restore what is missing or, "+
 			"if all that is left may go, %s and migrate again", ErrOutdated, prefix+strings.Join(s.lacks, ", "+prefix), remedy)
 	case s.astray && schema != Inbox:
-		return false, fmt.Errorf("%w: the %s schema was copied or renamed, and its functions or triggers still act on the original; "+
-			"run `relay migrate --rebind`, and give a copy an --id-namespace of its own", ErrOutdated, Shown(schema))
+		return false, fmt.Errorf("%w: the %s schema %w, and its functions or triggers still act on the original; "+
+			"run `relay migrate --rebind`, and give a copy an --id-namespace of its own", ErrOutdated, Shown(schema), ErrCopied)
 	}
 	return true, nil
 }

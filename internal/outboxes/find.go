@@ -1,6 +1,7 @@
 package outboxes
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -35,7 +36,7 @@ type Server struct {
 	Address outboxdb.Address
 }
 
-// Servers returns the first server, then the shards. It leaves out one that would only repeat another. It does not connect.
+// Servers returns the first server, then the shards. It leaves out an address that it has already. It does not connect.
 func (s Selection) Servers(use outboxdb.Use) ([]Server, error) {
 	servers := []Server{{Address: s.Address}}
 	if s.Shards != nil {
@@ -53,10 +54,14 @@ func (s Selection) Servers(use outboxdb.Use) ([]Server, error) {
 		if server.Server, err = server.Address.Server(use); err != nil {
 			return nil, err
 		}
-		if !slices.ContainsFunc(distinct, func(other Server) bool {
+		switch i := slices.IndexFunc(distinct, func(other Server) bool {
 			return other.Host == server.Host && other.User == server.User && (len(s.Databases) > 0 || other.Own == server.Own)
-		}) {
+		}); {
+		case i < 0:
 			distinct = append(distinct, server)
+		case distinct[i].Own != server.Own:
+			return nil, fmt.Errorf("RELAY_SHARDS_FILE: %s has the host and user of %s, so RELAY_DATABASES would select the same outboxes on both: "+
+				"remove that line", server.Shard, cmp.Or(distinct[i].Shard, "RELAY_DATABASE_URL"))
 		}
 	}
 	return distinct, nil
