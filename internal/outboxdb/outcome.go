@@ -97,7 +97,7 @@ func (s Store) Outcome(ctx context.Context, destination string, action int64) (*
 	err := s.read(ctx, func(b *pgx.Batch) {
 		oneRow(b.Queue(`SELECT `+actionColumns+`, (selection ->> 'total')::bigint, (selection ->> 'opened')::timestamptz, selection -> 'followed'
 			FROM outbox.actions WHERE id = $1 AND destination = $2 AND selection ? 'followed'`, action, destination),
-			append(o.Action.fields(), &o.Total, instant{&opened}, &followed)...)
+			append(o.fields(), &o.Total, instant{&opened}, &followed)...)
 	})
 	if err != nil || o.Verb == "" {
 		return nil, err

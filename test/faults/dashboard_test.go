@@ -54,7 +54,8 @@ func TestARetryFromTheDashboardHappensOnceAndIsFollowed(t *testing.T) {
 				return strings.Contains(page, want) && strings.Contains(page, "on-call via the dashboard")
 			})
 		}
-		read(client.PostForm(relay.URL("/signin"), url.Values{"name": {"on-call"}, "token": {token}}))
+		signIn := func() { read(client.PostForm(relay.URL("/signin"), url.Values{"name": {"on-call"}, "token": {token}})) }
+		signIn()
 
 		confirm, otherTab := preview(), preview()
 		action := confirm()
@@ -62,7 +63,13 @@ func TestARetryFromTheDashboardHappensOnceAndIsFollowed(t *testing.T) {
 		assert.Equal(t, []string{action, action}, []string{confirm(), otherTab()})
 		assert.Equal(t, 2, r.Count(`status = 'dead' AND cardinality(action_ids) = 1`))
 
+		// A client can take longer to learn of a new topic than a few quick attempts last.
+		stop(relay)
 		require.NoError(t, r.Broker.AddTopic(t.Context(), missing))
+		relay = r.Start(with(endlessAttempts, "RELAY_ADMIN_TOKEN="+token)...)
+		relay.AwaitReady()
+		signIn()
+		follow(relay.URL("/action?id=1"), "2 messages are dead again")
 		follow(preview()(), "2 messages are sent")
 		assert.Equal(t, 3, r.Audit(0).Arrived)
 	})
