@@ -170,6 +170,8 @@ func TestACopyIsRefusedUntilItIsRebound(t *testing.T) {
 		assert.Equal(t, "2", text(t, conn, in(`SELECT count(*) FROM ~.messages WHERE status = 'retrying'`)), schema)
 		assert.Equal(t, "O A D A A A", text(t, conn, `SELECT string_agg(tgenabled::text, ' ' ORDER BY tgname) FROM pg_trigger
 			WHERE tgrelid = (`+pgschema.RegName(schema)+` || '.messages')::regclass`), schema)
+		assert.Equal(t, "is_erased", text(t, conn, `SELECT string_agg(proname, ' ') FROM pg_proc
+			WHERE pronamespace = `+pgschema.RegName(schema)+`::regnamespace AND prosecdef AND has_function_privilege('public', oid, 'EXECUTE')`), schema)
 		namespace, err := Namespace(t.Context(), conn, schema)
 		require.NoError(t, err)
 		assert.Equal(t, text(t, conn, `current_database()`)+origin, namespace)
