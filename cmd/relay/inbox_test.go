@@ -48,6 +48,7 @@ Applied inbox/0002_checks.sql
 Applied inbox/0003_ready.sql
 Applied inbox/0004_take.sql
 Applied inbox/0005_receive.sql
+Applied inbox/0006_erasure.sql
 The inbox schema is up to date.
 $ relay migrate --inbox
 The inbox schema is up to date.
