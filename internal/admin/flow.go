@@ -37,8 +37,11 @@ func (f Flow) Stalled() bool { return f.Oldest >= TooLong && f.Still >= TooLong 
 // Quiet reports what may be the start of a stall.
 func (f Flow) Quiet() bool { return f.Oldest >= QuietAfter && f.Still >= QuietAfter }
 
-// Growing leaves out a burst, whose writer has finished.
-func (f Flow) Growing() bool { return f.Grown && f.Oldest >= growingAfter && f.Newest < f.Oldest/2 }
+// Growing reports whether the backlog has been growing for a while.
+func (f Flow) Growing() bool { return f.Grown && f.Oldest >= growingAfter && f.fed() }
+
+// fed leaves out a burst, whose writer has finished.
+func (f Flow) fed() bool { return f.Newest < f.Oldest/2 }
 
 // Behind reports whether the backlog is old or growing.
 func (f Flow) Behind() bool { return f.Oldest >= TooLong || f.Growing() }
@@ -108,7 +111,7 @@ func (s *Status) judgeFlow(m *outboxdb.Measure, seen watched) {
 	s.seenMoving = s.At.Sub(seen.moved) < QuietAfter
 	untraced := s.At.Sub(s.LastSentAt) >= QuietAfter
 	if seen.out > s.OutPerSecond && (untraced || !m.Retained) && s.Flow.Oldest >= shortestWatch {
-		s.InPerSecond, s.OutPerSecond, s.RatesEstimated, s.Flow.Grown = seen.in, seen.out, true, seen.grown
+		s.takeRates(m.Pending, seen)
 	}
 	if m.Pending.N == 0 || s.Paused != nil || !s.EverServed || s.At.Sub(seen.moved) < TooLong && seen.span >= shortestWatch {
 		return
@@ -125,6 +128,19 @@ func (s *Status) judgeFlow(m *outboxdb.Measure, seen watched) {
 			s.Flow.Still = 0
 		}
 	}
+}
+
+// takeRates goes by a watch. A short one can fall between two bursts, so the pending rows tell what comes in.
+func (s *Status) takeRates(p outboxdb.Pending, seen watched) {
+	s.OutPerSecond, s.RatesEstimated = seen.out, true
+	if seen.span >= TooLong/2 {
+		s.InPerSecond, s.Flow.Grown = seen.in, seen.grown
+		return
+	}
+	if p.Oldest < TooLong && s.Flow.fed() {
+		s.InPerSecond = max(s.InPerSecond, float64(p.N)/p.Oldest.Seconds())
+	}
+	s.Flow.Grown = s.InPerSecond > s.OutPerSecond
 }
 
 // Watch looks again, for a few seconds at most, at the destinations of which one

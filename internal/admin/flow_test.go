@@ -2,9 +2,12 @@ package admin
 
 import (
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
 
 func TestABacklogIsBehindIfItIsOldOrGrows(t *testing.T) {
@@ -39,4 +42,21 @@ func TestNothingSentRisesWithTheTable(t *testing.T) {
 	before := r.status()
 	r.exec(add, "pending")
 	assert.Equal(t, before.Counts["sent"], r.status().Counts["sent"])
+}
+
+func TestAShortWatchBetweenBurstsHidesNoGrowth(t *testing.T) {
+	judge := func(pending int64, oldest, newest time.Duration) Status {
+		s := Status{At: time.Now(), InPerSecond: float64(pending) / 60}
+		m := &outboxdb.Measure{Pending: outboxdb.Pending{Count: Count{N: pending}, Oldest: oldest, Newest: newest}}
+		s.judgeFlow(m, watched{span: time.Second, out: 5, moved: s.At})
+		return s
+	}
+	bursts := judge(240, 12*time.Second, 2*time.Second)
+	assert.True(t, bursts.Flow.Growing())
+	assert.Equal(t, []float64{20, 5}, []float64{bursts.InPerSecond, bursts.OutPerSecond})
+
+	draining := judge(240, 12*time.Second, 12*time.Second)
+	assert.False(t, draining.Flow.Behind())
+	assert.Less(t, draining.InPerSecond, draining.OutPerSecond)
+	assert.False(t, judge(40, 20*time.Second, 0).Flow.Behind(), "a trickle follows the burst")
 }
