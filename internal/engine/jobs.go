@@ -156,7 +156,7 @@ func (j *jobs) cleaner(age time.Duration) job {
 		if n == jobRows {
 			return rest{usual: time.Since(start)}, nil
 		}
-		cursor = outboxdb.PurgeCursor{}
+		cursor.Rewind()
 		next := rest{usual: max(min(age/2, 30*time.Second), j.pollInterval, 20*work.since(start))}
 		if n == 0 && !j.changed.IsZero() {
 			next.usual = max(next.usual, min(age/2, longestSleep))

@@ -84,17 +84,41 @@ var purgeSQL = statement("purge")
 
 // PurgeCursor lets a run of Purge calls skip the index entries of the rows
 // that it has already deleted. The zero value starts at the oldest row.
-type PurgeCursor struct{ from pgtype.Timestamptz }
+type PurgeCursor struct {
+	from    pgtype.Timestamptz
+	running bool
+	// Runs start here for a while, since the rows below are erased ones, which stay.
+	start      pgtype.Timestamptz
+	startUntil time.Time
+}
+
+// skipErasedFor is how often many erased rows are read again.
+const skipErasedFor = time.Hour
+
+// Rewind ends a run.
+func (c *PurgeCursor) Rewind() {
+	if time.Now().After(c.startUntil) {
+		*c = PurgeCursor{}
+	}
+	c.from, c.running = c.start, false
+}
 
 // Purge deletes up to limit rows that have been final for longer than age.
 func (q *Queue) Purge(ctx context.Context, cursor *PurgeCursor, age time.Duration, limit int) (deleted int, err error) {
 	var missed []pgtype.UUID
+	var start pgtype.Timestamptz
 	err = q.transact(ctx, func(b *pgx.Batch) {
 		q.takeTurn(b, lockRetention)
-		oneRow(b.Queue(purgeSQL, q.destination, cursor.from, age, limit), &deleted, &cursor.from, &missed)
+		oneRow(b.Queue(purgeSQL, q.destination, cursor.from, age, limit, !cursor.running), &deleted, &cursor.from, &missed, &start)
 	})
 	if err != nil {
 		return 0, err
+	}
+	if cursor.running = true; start.Valid {
+		if !cursor.start.Valid {
+			cursor.startUntil = time.Now().Add(skipErasedFor)
+		}
+		cursor.start = start
 	}
 	return deleted, q.checkMissed(ctx, missed, deleted, `status || '' IN ('sent', 'discarded', 'expired', 'unconfirmed')`)
 }

@@ -1,5 +1,5 @@
 -- Empties the rows with the ids $2 for the action $3. An unfinished row ends as a discard would end it, and frees
--- the next held row of its key. A final row keeps its status and its time, and so its retention.
+-- the next held row of its key. A final row keeps its status and its time.
 WITH chosen AS MATERIALIZED (
     SELECT id, lane, key, seq, NOT {{is_final}} AS unfinished FROM outbox.messages
     WHERE id = ANY ($2::uuid[]) AND destination || '' = $1 AND erased_at IS NULL
