@@ -1,11 +1,17 @@
 package migrations_test
 
 import (
+	"io/fs"
+	"os/exec"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
+
+	"github.com/outboxrelay/outbox-relay/internal/testenv"
+	"github.com/outboxrelay/outbox-relay/migrations"
 )
 
 func TestUpgradingUnderLoadReadsAndRewritesNoRow(t *testing.T) {
@@ -98,4 +104,34 @@ func TestAnUpgradeKeepsTheIdForAUsersTrigger(t *testing.T) {
 	db.exec(everyShape)
 	assert.Equal(t, "60", db.text(`SELECT count(*) FROM outbox.messages WHERE key = id::text`))
 	assert.Equal(t, "0", db.text(wrongRows))
+}
+
+func TestAnErasureMigrationThatTimesOutUnderAutocommitChangesNothing(t *testing.T) {
+	t.Parallel()
+	for schema, busy := range map[string]string{"outbox": "messages", "inbox": "schema_migrations"} {
+		db := connect(t, testenv.SharedPostgres(t).NewDatabase(t))
+		// psql goes on after an error, too.
+		autocommit := func(file string) string {
+			sql, err := migrations.FS.ReadFile(file)
+			require.NoError(t, err)
+			cmd := exec.CommandContext(t.Context(), testenv.SharedPostgres(t).Bin("psql"), "-X", "-q", "--dbname", db.url)
+			cmd.Stdin = strings.NewReader("SET lock_timeout = '250ms';\n" + string(sql))
+			out, err := cmd.CombinedOutput()
+			require.NoError(t, err, string(out))
+			return string(out)
+		}
+		files, err := fs.Glob(migrations.FS, schema+"/*.sql")
+		require.NoError(t, err)
+		for _, file := range files {
+			if strings.HasSuffix(file, "_erasure.sql") {
+				const functions = `SELECT md5(string_agg(prosrc, '' ORDER BY oid)) FROM pg_proc WHERE pronamespace = $1::text::regnamespace`
+				before := db.text(functions, schema)
+				db.exec(`BEGIN; LOCK ` + schema + `.` + busy + ` IN ACCESS SHARE MODE`)
+				require.Contains(t, autocommit(file), "lock timeout")
+				db.exec(`COMMIT`)
+				assert.Equal(t, before, db.text(functions, schema))
+			}
+			require.NotContains(t, autocommit(file), "ERROR", file)
+		}
+	}
 }

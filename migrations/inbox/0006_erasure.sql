@@ -1,4 +1,6 @@
 -- Erased messages. This file takes no lock that a consumer waits for.
+-- One statement, so that a tool that opens no transaction applies all of it or nothing.
+DO $erasure$ BEGIN
 
 -- One row for each `relay inbox erase`. It says nothing of the messages but their number.
 CREATE TABLE inbox.erasures (
@@ -97,3 +99,5 @@ $$;
 
 ALTER TABLE inbox.schema_migrations ALTER version SET DEFAULT 6;
 INSERT INTO inbox.schema_migrations DEFAULT VALUES;
+
+END $erasure$;

@@ -1,4 +1,6 @@
 -- Erased messages, and a dedup_key for writers who may read no payload. No row is read or rewritten.
+-- One statement, so that a tool that opens no transaction applies all of it or nothing.
+DO $erasure$ BEGIN
 
 -- Whether a message has this body, or NULL if there is no such message. Whoever
 -- may call it can test a guess at a payload, so it takes a grant.
@@ -115,7 +117,7 @@ BEGIN
 END
 $$;
 
--- 0003_lean_insert.sql explains the one statement and its locks.
+-- 0003_lean_insert.sql explains the locks.
 DO $$
 BEGIN
     SET LOCAL lock_timeout = '5s';
@@ -131,3 +133,5 @@ BEGIN
     INSERT INTO outbox.schema_migrations DEFAULT VALUES;
 END
 $$;
+
+END $erasure$;
