@@ -49,7 +49,7 @@ func (f *eraseFlags) check(cmd *cobra.Command, args []string, ids int) error {
 }
 
 // eraseStatus is the end of an erasure, given what came of applying it.
-func eraseStatus(err error, pending bool, refused []admin.Refusal) error {
+func eraseStatus(err error, pending, leftOut bool) error {
 	if errors.Is(err, context.Canceled) {
 		err = errors.New("interrupted")
 	}
@@ -58,7 +58,7 @@ func eraseStatus(err error, pending bool, refused []admin.Refusal) error {
 		return fmt.Errorf("%w\nThe erasure is not complete; the same command takes up what is left", err)
 	case pending:
 		return exitError{exitNeedsYes, errors.New("nothing has changed yet; add --yes to erase, which cannot be undone")}
-	case len(refused) > 0:
+	case leftOut:
 		return exitError{exitNotFound, nil}
 	}
 	return nil
@@ -97,6 +97,7 @@ type eraseOutcome struct {
 	Applied   bool              `json:"applied"`
 	Elsewhere []admin.Elsewhere `json:"elsewhere,omitempty"`
 	Unread    []admin.Unread    `json:"unread,omitempty"`
+	byKey     bool
 }
 
 func eraseCommand() *cobra.Command {
@@ -117,7 +118,7 @@ func eraseCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			var outcome eraseOutcome
+			outcome := eraseOutcome{byKey: filter.Key != nil}
 			var failure error
 			if err := t.withOne(cmd.Context(), func(o *openOutbox) (err error) {
 				outcome.Outbox = o.Outbox
@@ -132,7 +133,7 @@ func eraseCommand() *cobra.Command {
 				outcome.lookElsewhere(cmd.Context(), *t, filter)
 			}
 			return cmp.Or(report(cmd, outcome, printErasure),
-				eraseStatus(failure, !flags.yes && outcome.hasWork(), outcome.Refused), attentionIf(len(outcome.Unread) > 0))
+				eraseStatus(failure, !flags.yes && outcome.hasWork(), len(outcome.Refused)+len(outcome.Elsewhere) > 0), attentionIf(len(outcome.Unread) > 0))
 		},
 	})
 }
@@ -175,6 +176,9 @@ func printErasure(w io.Writer, o eraseOutcome) {
 	default:
 		fmt.Fprintf(w, "Erased %s%s.\n", term.Plural(o.Changed, "message"), inOutbox(o.Outbox))
 	}
+	if o.byKey && o.Total == 0 {
+		fmt.Fprintln(w, keysMatchExactly)
+	}
 	if o.Skipped > 0 {
 		fmt.Fprintf(w, "%s more had been removed or erased meanwhile.\n", humanize.Comma(o.Skipped))
 	}
@@ -208,4 +212,7 @@ func printErasure(w io.Writer, o eraseOutcome) {
 	printIncomplete(w, o.Unread)
 }
 
-const oldVersionsRemain = "Old versions of the rows remain until vacuum, and in WAL and backups."
+const (
+	oldVersionsRemain = "Old versions of the rows remain until vacuum, and in WAL and backups."
+	keysMatchExactly  = "A key must match in full, and in upper and lower case."
+)

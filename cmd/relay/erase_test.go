@@ -30,7 +30,7 @@ func TestEraseAmongSeveralOutboxes(t *testing.T) {
 	e.says(exitNeedsYes, "erase --outbox acme "+id)
 	assert.Equal(t, "secret", e.in("acme", `SELECT payload FROM outbox.messages`))
 
-	done := e.says(0, "erase --key jane --outbox acme --yes --by ann")
+	done := e.says(exitNotFound, "erase --key jane --outbox acme --yes --by ann")
 	assert.Contains(t, done, "1 message had already been sent")
 	other := regexp.MustCompile(`again with (.*)`).FindStringSubmatch(done)[1]
 	assert.Contains(t, e.pastes("relay erase --key jane --yes --json "+other, `(.*)`), `"changed":1,"skipped":0,"applied":true}`)
@@ -39,7 +39,7 @@ func TestEraseAmongSeveralOutboxes(t *testing.T) {
 	assert.Regexp(t, id+` +default +erased`, e.says(0, "list"))
 	assert.Contains(t, e.says(exitNotFound, "replay --outbox acme "+id), "it was erased")
 	assert.Regexp(t, `(?s)no such message.*1 message erased before`, e.says(exitNotFound, "erase --yes --outbox acme "+id+" "+uuid.NewString()))
-	assert.Contains(t, e.says(0, "erase --key jane --outbox acme"), "Found 0 messages")
+	assert.Contains(t, e.says(0, "erase --key jane --outbox acme"), "acme.\n"+keysMatchExactly)
 }
 
 func TestInboxEraseWithAConsumersGrants(t *testing.T) {
@@ -62,4 +62,9 @@ func TestInboxEraseWithAConsumersGrants(t *testing.T) {
 
 	id := mustQuery(t, owner, `SELECT id FROM gen_random_uuid() id, inbox.claim('mail', id::text)`)
 	assert.Contains(t, e.says(exitNeedsYes, "inbox erase {"+strings.ToUpper(id)+"}."), "Found 1 message")
+	assert.Contains(t, e.says(0, "inbox erase --key K2"), keysMatchExactly)
+
+	mustQuery(t, owner, `SELECT inbox.receive('billing', 'b1', 'his', 'bob'), inbox.receive('billing', 'b2', 'his', 'bob'), inbox.receive('billing', 'b1', 'secret', 'zoe')`)
+	e.pastes(e.says(exitAttention, "inbox erase --key zoe --yes"), `(relay inbox retry \d+)`)
+	assert.Equal(t, "his", mustQuery(t, owner, `SELECT encode(body, 'escape') FROM inbox.take('billing')`))
 }

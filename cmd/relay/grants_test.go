@@ -84,6 +84,7 @@ func TestTheDocumentedGrantsAreEnough(t *testing.T) {
 		status, _ := query(t, reader, `SELECT status FROM outbox.messages WHERE key = 'k'`)
 		return status
 	})
+	eventually(t, "has no relay connected", replay.stderr.String)
 	assert.Contains(t, replay.signal(os.Interrupt).exits(exitFailed).stderr.String(), "interrupted")
 
 	denied(operator, `UPDATE outbox.messages SET payload = 'x'`)
@@ -91,7 +92,7 @@ func TestTheDocumentedGrantsAreEnough(t *testing.T) {
 	denied(operator, `UPDATE outbox.actions SET actor = 'x'`)
 	denied(operator, `INSERT INTO outbox.actions (destination, action, actor, role) VALUES ('d', 'retry', 'a', 'r')`)
 
-	assert.Contains(t, as(operator, "erase --key l --yes").exits(exitFailed).stderr.String(), "GRANT UPDATE (reason, selection)")
+	assert.Contains(t, as(operator, "erase --key l --yes").exits(exitFailed).stderr.String(), "GRANT UPDATE (reason, selection) ON outbox.actions TO "+prefix+"operator;")
 	assert.Equal(t, "0", mustQuery(t, admin, `SELECT count(*) FROM outbox.actions WHERE action = 'erase'`))
 	grant(5)
 	assert.Contains(t, as(operator, "erase --key l --yes").exits(0).stdout.String(), "Erased 2 messages")

@@ -47,7 +47,7 @@ func inboxEraseCommand() *cobra.Command {
 				if o.byKey, o.Applied = who.Key != nil, flags.yes && hasWork; o.Applied {
 					err = o.Apply(cmd.Context(), named(flags.by))
 				}
-				status = eraseStatus(err, hasWork && !flags.yes, o.Refused)
+				status = cmp.Or(eraseStatus(err, hasWork && !flags.yes, len(o.Refused) > 0), attentionIf(len(o.Parked) > 0))
 				return o, nil
 			}, printInboxErasure)
 			return cmp.Or(err, status)
@@ -73,6 +73,7 @@ func addInboxIDs(who *inboxdb.Subject, args []string) {
 
 func printInboxErasure(w io.Writer, o inboxEraseOutcome) {
 	printLeftOut(w, o.Refused, o.AlreadyErased)
+	defer printSetApart(w, o.Parked)
 	switch {
 	case !o.Applied:
 		fmt.Fprintf(w, "Found %s to erase.\n", term.Plural(o.Total, "message"))
@@ -110,10 +111,21 @@ func printInboxErasure(w io.Writer, o inboxEraseOutcome) {
 	if nameless > 0 {
 		fmt.Fprintf(w, "%s had no id, so a later copy would be stored again.\n", term.Plural(nameless, "message"))
 	}
+	if o.byKey && o.Total == 0 {
+		fmt.Fprintln(w, keysMatchExactly)
+	}
 	if o.byKey {
 		fmt.Fprintln(w, "A message that has run keeps no key, only its id and a digest of its body: erase those by id.")
 	}
 	if o.Applied {
 		fmt.Fprintln(w, oldVersionsRemain)
+	}
+}
+
+func printSetApart(w io.Writer, numbers []int64) {
+	if len(numbers) > 0 {
+		fmt.Fprintf(w, "\n! Parked as a conflict: %s with the id of an erased one. Later messages of the same key wait.\n"+
+			"  Next: to let them run, under ids of their own: relay inbox retry %s\n",
+			term.Plural(len(numbers), "other message"), strings.Trim(fmt.Sprint(numbers), "[]"))
 	}
 }

@@ -79,7 +79,7 @@ func pausing(pause bool, cmd *cobra.Command) *cobra.Command {
 			return cmp.Or(report(cmd, outcome, func(w io.Writer, _ map[string]any) {
 				fmt.Fprintf(w, did, term.Word(destination)+inOutbox(a.Outbox))
 				if earlier != nil {
-					fmt.Fprintf(w, "There was a %s.\n", term.Line(admin.Did(earlier)))
+					fmt.Fprintf(w, "There was %s.\n", term.Line(admin.Did(earlier)))
 				}
 				printStandstills(w, problems)
 			}), err)

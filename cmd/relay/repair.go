@@ -153,7 +153,26 @@ func (r *repair) checkDestination(cmd *cobra.Command, o *openOutbox) error {
 	return exitError{unknown.status, errors.New(strings.TrimSpace(err.Error() + "\n" + hints.String()))}
 }
 
+// warnOfNoRelay comes before a replay, which waits for its messages to leave. It does
+// not refuse, since a pooler can hide a relay.
+func warnOfNoRelay(cmd *cobra.Command, a *admin.Admin, plan *admin.Plan) error {
+	for _, destination := range plan.Destinations() {
+		service, err := a.Service(cmd.Context(), destination)
+		if err != nil {
+			return err
+		} else if p := a.Standstill(destination, service); p != nil && service.Paused == nil {
+			printStandstills(cmd.ErrOrStderr(), []admin.Problem{*p})
+		}
+	}
+	return nil
+}
+
 func (r *repair) apply(cmd *cobra.Command, a *admin.Admin, plan *admin.Plan) (admin.Result, error) {
+	if r.verb == outboxdb.Replay {
+		if err := warnOfNoRelay(cmd, a, plan); err != nil {
+			return admin.Result{}, err
+		}
+	}
 	describe := func(result admin.Result) string {
 		return fmt.Sprintf("%s %s of %s", r.done, humanize.Comma(result.Changed), humanize.Comma(plan.Total))
 	}

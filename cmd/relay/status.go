@@ -139,7 +139,7 @@ func printDetails(w io.Writer, overview *admin.Overview, withCounts bool) {
 		fmt.Fprint(w, "\n~ is an estimate, and + is where counting stopped.\n")
 	}
 	if slices.ContainsFunc(overview.Destinations, isUntraced) {
-		fmt.Fprint(w, "\nA rate is - where no sent row is kept to show it, as with RELAY_RETENTION=none.\n")
+		fmt.Fprint(w, "\nA rate is - where no sent row shows it: nothing was sent yet, or retention has removed it all.\n")
 	}
 	if overview.More {
 		fmt.Fprint(w, "\nThere are more destinations: name one with --destination.\n")

@@ -69,3 +69,10 @@ func TestStatusTellsADrainFromAnOutageWithoutSentRows(t *testing.T) {
 		})
 	}
 }
+
+func TestABlankRateBlamesNoSetting(t *testing.T) {
+	var out strings.Builder
+	printStatus(&out, &admin.Overview{Destinations: []admin.Status{{Destination: "default", Service: outboxdb.Service{Relays: 1}}}})
+	assert.Contains(t, out.String(), "nothing was sent yet")
+	assert.NotContains(t, out.String(), "RELAY_RETENTION")
+}

@@ -82,7 +82,7 @@ func (a *Admin) planErasure(ctx context.Context, f outboxdb.Filter) (*Erasure, e
 	slices.SortFunc(e.Messages, func(x, y outboxdb.Erasable) int { return cmp.Compare(x.Seq, y.Seq) })
 	e.scrubber = newScrubber(keys)
 	err = a.EachNote(ctx, func(n outboxdb.Note) {
-		if e.scrubber.note(&n, n.Messages > 0 && actions[n.ID] == n.Messages) {
+		if e.scrubber.note(&n, actions[n.ID]) {
 			e.notes = append(e.notes, n)
 		}
 	})

@@ -22,6 +22,8 @@ type InboxErasure struct {
 	AlreadyErased int       `json:"already_erased"`
 	Refused       []Refusal `json:"refused"`
 	Changed       int64     `json:"changed"`
+	// Parked has the numbers of other messages that shared an erased id, and now wait for an operator.
+	Parked []int64 `json:"parked,omitempty"`
 
 	store inboxdb.Store
 	who   inboxdb.Subject
@@ -88,17 +90,16 @@ func (e *InboxErasure) Apply(ctx context.Context, by outboxdb.Operator) error {
 	if err := by.Check(outboxdb.Erase); err != nil {
 		return err
 	}
-	keys := map[string]bool{string(e.who.Key): true}
+	keys, own := map[string]bool{string(e.who.Key): true}, map[int64]bool{}
 	for _, m := range e.Messages {
-		keys[string(m.Key)] = true
+		keys[string(m.Key)], own[m.ID] = true, true
 	}
 	by = newScrubber(keys).operator(by)
-	erasure, err := e.store.StartErasure(ctx, by.Name, by.Reason)
-	if outboxdb.IsDenied(err) {
-		return fmt.Errorf("%w; docs/inbox.md lists the grants that it needs", err)
-	} else if err != nil {
-		return err
-	}
+	erasure := &inboxdb.Erasure{Actor: by.Name, Reason: by.Reason}
+	defer func() {
+		e.Parked = slices.DeleteFunc(erasure.Parked, func(number int64) bool { return own[number] })
+		slices.Sort(e.Parked)
+	}()
 	chunks := slices.Collect(slices.Chunk(e.Messages, chunkRows))
 	if len(chunks) == 0 {
 		chunks = append(chunks, nil) // for the digests
@@ -107,8 +108,9 @@ func (e *InboxErasure) Apply(ctx context.Context, by outboxdb.Operator) error {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		// An interrupt waits for the commit, so that the result is true.
-		if err := e.store.Erase(context.WithoutCancel(ctx), erasure, chunk, e.who.Key); err != nil {
+		if err := e.store.Erase(ctx, erasure, chunk, e.who.Key); outboxdb.IsDenied(err) {
+			return fmt.Errorf("%w; docs/inbox.md lists the grants that it needs", err)
+		} else if err != nil {
 			return err
 		}
 		e.Changed += int64(len(chunk))

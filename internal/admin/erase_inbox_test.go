@@ -73,6 +73,7 @@ func TestErasingInTheInboxByNumberTakesItsCopiesAndLosesNoOtherMessage(t *testin
 	r.requireForgotten("secret")
 	assert.Equal(t, "next", r.text(`SELECT string_agg(message_id, ' ') FROM inbox.take('billing', 9)`))
 	assert.Equal(t, "conflict", r.text(`SELECT reason FROM inbox.parked WHERE body = 'namesake'`))
+	assert.Equal(t, []int64{4}, e.Parked)
 }
 
 func TestErasingInTheInboxWaitsForAHandler(t *testing.T) {
@@ -117,4 +118,30 @@ func TestErasingWhatHasRunTakesItsDigests(t *testing.T) {
 	assert.Equal(t, []inboxdb.Erasable{{Consumer: "billing", MessageID: "m", Processed: true}, {Consumer: "mail", MessageID: "m"}}, byID.Messages)
 	r.requireForgotten("jane", "secret")
 	assert.Equal(t, 2, r.previewInbox(inboxdb.Subject{MessageIDs: []string{"m"}}).AlreadyErased)
+}
+
+func TestAnOpenReceiveDelaysAnErasureWhichLetsOtherReceiversPass(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	r.exec(`SELECT inbox.receive('billing', 'm', 'secret', 'jane')`)
+	open, err := r.db.Begin(t.Context())
+	require.NoError(t, err)
+	defer func() { _ = open.Rollback(t.Context()) }()
+	_, err = open.Exec(t.Context(), `SELECT inbox.receive('mail', 'slow')`)
+	require.NoError(t, err)
+
+	e, done := r.previewInbox(inboxdb.Subject{Key: []byte("jane")}), make(chan error, 1)
+	start := func() {
+		go func() { done <- e.Apply(t.Context(), ann) }()
+		r.await(1, `SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'`)
+		r.exec(`SET LOCAL lock_timeout = '3s'; SELECT inbox.receive('billing', gen_random_uuid()::text)`)
+	}
+	start()
+	require.ErrorContains(t, <-done, "stayed open")
+	assert.Zero(t, r.number(`SELECT count(*) FROM inbox.erasures`))
+
+	start()
+	require.NoError(t, open.Commit(t.Context()))
+	require.NoError(t, <-done)
+	assert.Equal(t, "{1}", r.text(`SELECT array_agg(messages) FROM inbox.erasures`))
 }

@@ -157,6 +157,23 @@ func TestScrubbingTakesWholeKeysOnly(t *testing.T) {
 		"to:a.b+c@x.org axb+c@x.": "to:[erased] axb+c@x.",
 		"客户张三要求":                  "客户[erased]要求",
 	} {
-		assert.Equal(t, want, s.text(text))
+		assert.Equal(t, want, s.text(text, false))
 	}
+}
+
+func TestAShortKeyLeavesUnrelatedActionsAlone(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	r.exec(`INSERT INTO outbox.messages (topic, key, status) VALUES ('t', '2', 'dead'), ('t', '3', 'dead'), ('u', '77', 'dead')`)
+	for _, topic := range []string{"t", "u"} {
+		_, err := r.Apply(t.Context(), r.plan(Discard, Filter{Destination: "default", Topic: topic}), Operator{Name: "ann", Reason: "step 2"}, Options{})
+		require.NoError(t, err)
+	}
+	r.erase(Filter{Key: new("2")})
+	assert.Equal(t, "step [erased]|step 2", r.text(`SELECT string_agg(reason, '|' ORDER BY id) FROM outbox.actions WHERE action = 'discard'`))
+}
+
+func TestAnActionIsNamedWithItsArticle(t *testing.T) {
+	assert.Regexp(t, "after an erase at", Tell(Retry, outboxdb.Fate{Other: &outboxdb.Action{Verb: outboxdb.Erase}}))
+	assert.Regexp(t, "after a discard at", Tell(Retry, outboxdb.Fate{Other: &outboxdb.Action{Verb: Discard}}))
 }

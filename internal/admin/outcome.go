@@ -18,7 +18,7 @@ func TooLate(verb outboxdb.Verb, f outboxdb.Fate) bool {
 func Tell(verb outboxdb.Verb, f outboxdb.Fate) string {
 	messages, other := term.Plural(f.Messages, "message"), ""
 	if f.Other != nil {
-		other = ", after a " + Did(f.Other)
+		other = ", after " + Did(f.Other)
 	}
 	switch {
 	case TooLate(verb, f) && f.Status == "unconfirmed":
@@ -31,7 +31,11 @@ func Tell(verb outboxdb.Verb, f outboxdb.Fate) string {
 
 // Did says what was done, when, by whom and why.
 func Did(a *outboxdb.Action) string {
-	return fmt.Sprintf("%s at %s %s", a.Verb, term.Time(a.At), a.By())
+	article := "a"
+	if a.Verb == outboxdb.Erase {
+		article = "an"
+	}
+	return fmt.Sprintf("%s %s at %s %s", article, a.Verb, term.Time(a.At), a.By())
 }
 
 // Standstills returns the Standstill of each destination that has one.

@@ -30,10 +30,10 @@ func newScrubber(keys map[string]bool) *scrubber {
 }
 
 // text replaces each key, in any case, unless it is part of a longer word: user-4 is not in user-42.
-func (s *scrubber) text(text string) string {
+func (s *scrubber) text(text string, shortKeysToo bool) string {
 	lower := strings.ToLower(text)
 	for _, key := range s.folded {
-		if !strings.Contains(lower, key) {
+		if !strings.Contains(lower, key) || !shortKeysToo && isShort(key) {
 			continue
 		}
 		var out strings.Builder
@@ -49,6 +49,11 @@ func (s *scrubber) text(text string) string {
 	return text
 }
 
+// isShort reports whether a key turns up in texts by chance. In a script without case, two characters can be a whole name.
+func isShort(key string) bool {
+	return utf8.RuneCountInString(key) < 4 && !strings.ContainsFunc(key, func(r rune) bool { return unicode.Is(unicode.Lo, r) })
+}
+
 // withinWord is for scripts that put spaces between words, which those with upper and lower case do.
 func withinWord(text string, at int) bool {
 	before, _ := utf8.DecodeLastRuneInString(text[:at])
@@ -59,18 +64,19 @@ func withinWord(text string, at int) bool {
 
 // operator is what may go on record of who erases, and why.
 func (s *scrubber) operator(by outboxdb.Operator) outboxdb.Operator {
-	by.Name, by.Reason = s.text(by.Name), s.text(by.Reason)
+	by.Name, by.Reason = s.text(by.Name, true), s.text(by.Reason, true)
 	return by
 }
 
 // note reports whether it had to change anything. An action that chose the key, or changed
 // only erased messages, loses all of its free text, which may describe the person in other words.
-func (s *scrubber) note(n *outboxdb.Note, onlyErased bool) (changed bool) {
+// erased is how many of the erased messages the action has changed.
+func (s *scrubber) note(n *outboxdb.Note, erased int64) (changed bool) {
 	selection, _ := n.Selection.(map[string]any)
 	key, byKey := selection["key"].(string)
-	theirs := onlyErased || byKey && s.keys[key]
+	theirs := erased > 0 && erased == n.Messages || byKey && s.keys[key]
 	clean := func(text string, whole bool) string {
-		cleaned := s.text(text)
+		cleaned := s.text(text, theirs || erased > 0)
 		if whole && text != "" || text == erasedText {
 			cleaned = erasedText
 		}

@@ -93,7 +93,7 @@ func (d *Dashboard) meanwhile(ctx context.Context, c confirmation, ids []string)
 	if len(ids) == 0 {
 		actions, err := d.config.Admin.ActionsSince(ctx, d.config.Destination, c.Opened)
 		for i := range actions {
-			lines = append(lines, "Since the preview, there was a "+admin.Did(&actions[i])+".")
+			lines = append(lines, "Since the preview, there was "+admin.Did(&actions[i])+".")
 		}
 		return lines, err
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/outboxrelay/outbox-relay/internal/admin"
 	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
@@ -180,4 +181,23 @@ func TestAStrangersGuessesKeepNoOperatorOut(t *testing.T) {
 	assert.Equal(t, http.StatusForbidden, stranger.get("dead", "Cookie", forged).status)
 	assert.Equal(t, http.StatusOK, r.get("dead").status)
 	assert.Equal(t, http.StatusOK, r.secondRelay().get("dead").status)
+}
+
+func TestAConfirmedAddressWithAnotherKeyIsAnotherConfirmation(t *testing.T) {
+	t.Parallel()
+	r := newRig(t).signedIn()
+	r.add("dead", "d2", "no route")
+	r.add("dead", "d3", "no route")
+	first := r.get("retry?key=d2")
+	r.confirm(first, "")
+	r.confirm(r.get("retry?"+strings.Replace(first.url.RawQuery, "key=d2", "key=d3", 1)), "")
+	assert.Equal(t, "retry 1, retry 1", r.repairs())
+
+	// The ticket is a digest of the key. It goes even if retention has removed the messages.
+	r.exec(`DELETE FROM outbox.messages WHERE key = 'd2'`)
+	owner := admin.New(outboxdb.New(r.db, outboxdb.DefaultSchema))
+	erasure, err := owner.PreviewErasure(t.Context(), outboxdb.Filter{Key: new("d2")})
+	require.NoError(t, err)
+	require.NoError(t, owner.Erase(t.Context(), erasure, colleague, func() {}))
+	assert.Equal(t, "d3", r.value(`SELECT string_agg(selection ->> 'key', ' ') FROM outbox.actions WHERE selection ? 'ticket'`))
 }

@@ -92,7 +92,7 @@ func readConfirmation(r *request, verb outboxdb.Verb) (c confirmation, err error
 	}
 	query.Set("opened", c.Opened.Format(time.RFC3339Nano))
 	c.address = string(verb) + "?" + query.Encode()
-	query.Del("key") // the ticket goes on record, and must hold nothing that an erasure would miss
+	// The ticket goes on record beside the key, and an erasure removes both.
 	c.Ticket = fmt.Sprintf("%x", sha256.Sum256([]byte(query.Encode())))
 
 	form := r.PostForm

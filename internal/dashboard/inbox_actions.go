@@ -84,7 +84,7 @@ func (p *inboxPages) meanwhile(c confirmation, ids []int64, gone bool) (lines []
 		return !m.At.Before(c.Opened) && (len(ids) == 0 || slices.Contains(m.messages, ids[0]))
 	})
 	for _, m := range others[:min(len(others), 5)] {
-		lines = append(lines, "Since the preview, there was a "+admin.Did(&m.Action)+".")
+		lines = append(lines, "Since the preview, there was "+admin.Did(&m.Action)+".")
 	}
 	if len(lines) == 0 {
 		lines = append(lines, "That was a worker, a command or another dashboard: the inbox keeps no record of who.")

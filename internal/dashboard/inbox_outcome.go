@@ -93,7 +93,7 @@ func (p *inboxPages) follow(page *actionPage, m *mending, left []inboxdb.Summary
 	lines := []fate{parked, tried, due, behind}
 	for _, other := range p.journal.find(func(o *mending) bool { return o.Verb == outboxdb.Discard && slices.Contains(m.messages, o.messages[0]) }) {
 		gone.Messages--
-		lines = append(lines, fate{Messages: 1, Tone: "grey", Status: "discarded", Text: "after a " + admin.Did(&other.Action)})
+		lines = append(lines, fate{Messages: 1, Tone: "grey", Status: "discarded", Text: "after " + admin.Did(&other.Action)})
 	}
 	page.Fates = slices.DeleteFunc(append(lines, gone), func(f fate) bool { return f.Messages <= 0 })
 

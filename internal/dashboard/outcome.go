@@ -117,7 +117,7 @@ func describeFate(verb outboxdb.Verb, f outboxdb.Fate) fate {
 	line := fate{Messages: f.Messages, Tone: f.Status, Status: f.Status, Link: fateLink(f)}
 	switch {
 	case f.Other != nil:
-		line.Text = "after a " + admin.Did(f.Other)
+		line.Text = "after " + admin.Did(f.Other)
 	case verb == outboxdb.Discard && f.Status == "sent" && f.Replayed:
 		line.Text = "earlier, so only the replay was given up"
 	}

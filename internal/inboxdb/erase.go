@@ -5,8 +5,11 @@ import (
 	"crypto/sha256"
 	_ "embed"
 	"fmt"
+	"time"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/outboxrelay/outbox-relay/internal/wait"
 )
 
 // Subject says whose messages to erase.
@@ -57,13 +60,12 @@ func (s Store) StrayEntries(ctx context.Context, key []byte) (n int, err error) 
 	return n, err
 }
 
-// StartErasure puts an erasure on record, and returns its id.
-func (s Store) StartErasure(ctx context.Context, actor, reason string) (id int64, err error) {
-	err = s.transact(ctx, func(ctx context.Context, tx pgx.Tx) error {
-		return tx.QueryRow(ctx, inSchema(s.schema, `INSERT INTO inbox.erasures (actor, reason) VALUES ($1, nullif($2, '')) RETURNING id`),
-			actor, reason).Scan(&id)
-	})
-	return id, err
+// Erasure goes on record with its first change.
+type Erasure struct {
+	Actor, Reason string
+	// Parked has the numbers of other messages that shared an erased id, and now wait for an operator.
+	Parked []int64
+	id     int64
 }
 
 // claimID is the name under which a consumer claims a message.
@@ -94,7 +96,8 @@ const (
 			SELECT p.id FROM ` + claimIDs + `,
 			LATERAL (SELECT * FROM inbox.claims WHERE message_id = e.id AND consumer = e.consumer OFFSET 0) c,
 			LATERAL (SELECT * FROM inbox.parked WHERE message_id = e.id AND (consumer = e.consumer AND claim_id = e.id) IS TRUE OFFSET 0) p
-			WHERE p.id <> ALL ($3::bigint[]) AND (c.claimed_at = inbox.erased_time() OR c.body_sha256 <> sha256(coalesce(p.body, '')))))`
+			WHERE p.id <> ALL ($3::bigint[]) AND (c.claimed_at = inbox.erased_time() OR c.body_sha256 <> sha256(coalesce(p.body, '')))))
+		RETURNING id`
 	// Consumers may delete and insert claims, but not update them.
 	dropClaims = `
 		DELETE FROM inbox.claims WHERE ctid = ANY (ARRAY(
@@ -116,7 +119,25 @@ const (
 
 // Erase deletes messages, all or none, and leaves for each a claim that holds only its id. It
 // waits for handlers that have them, and updates Processed. key is the subject's, if it has one.
-func (s Store) Erase(ctx context.Context, erasure int64, messages []Erasable, key []byte) error {
+// An interrupt waits for the commit, so that the result is true.
+func (s Store) Erase(ctx context.Context, e *Erasure, messages []Erasable, key []byte) error {
+	// Receivers queue behind its wait for a lock, so that is short, and they catch up in the pauses.
+	const tries, pause = 8, 500 * time.Millisecond
+	for try := 1; ; try++ {
+		err := s.tryErase(context.WithoutCancel(ctx), e, messages, key)
+		if SQLState(err) != "55P03" {
+			return err
+		} else if try == tries {
+			return fmt.Errorf("another transaction that has stored or locked a message of the inbox stayed open through %d tries; "+
+				"let it end, or find it in pg_stat_activity by its xact_start: %w", tries, err)
+		}
+		if err := wait.For(ctx, pause); err != nil {
+			return err
+		}
+	}
+}
+
+func (s Store) tryErase(ctx context.Context, e *Erasure, messages []Erasable, key []byte) error {
 	var consumers, ids, unstoredConsumers, unstoredIDs []string
 	numbers, keys := []int64{}, [][]byte{key}
 	for _, m := range messages {
@@ -129,16 +150,26 @@ func (s Store) Erase(ctx context.Context, erasure int64, messages []Erasable, ke
 		}
 	}
 	claimed := map[claimID]bool{}
+	erasure, parked := e.id, []int64(nil)
 	err := s.transact(ctx, func(ctx context.Context, tx pgx.Tx) error {
+		if erasure == 0 {
+			const record = `INSERT INTO inbox.erasures (actor, reason) VALUES ($1, nullif($2, '')) RETURNING id`
+			if err := tx.QueryRow(ctx, inSchema(s.schema, record), e.Actor, e.Reason).Scan(&erasure); err != nil {
+				return err
+			}
+		}
 		b := &pgx.Batch{}
 		queue := func(sql string, args ...any) *pgx.QueuedQuery { return b.Queue(inSchema(s.schema, sql), args...) }
 		// The claims and then the rows, as a consumer locks them.
 		queue(claimErased, consumers, ids)
 		// From here on inbox.park waits, so nothing may take long.
-		queue(`SET LOCAL lock_timeout = '5s'`)
+		queue(`SET LOCAL lock_timeout = '250ms'`)
 		queue(`SELECT pg_advisory_xact_lock(1768841839, 2)`)
 		queue(dropLateCopies, unstoredConsumers, unstoredIDs)
-		queue(setRivalsApart, consumers, ids, numbers)
+		queue(setRivalsApart, consumers, ids, numbers).Query(func(rows pgx.Rows) (err error) {
+			parked, err = pgx.CollectRows(rows, pgx.RowTo[int64])
+			return err
+		})
 		queue(dropClaims, consumers, ids).Query(func(rows pgx.Rows) error {
 			var c claimID
 			_, err := pgx.ForEachRow(rows, []any{&c.consumer, &c.id}, func() error { claimed[c] = true; return nil })
@@ -161,8 +192,12 @@ func (s Store) Erase(ctx context.Context, erasure int64, messages []Erasable, ke
 		}
 		return nil
 	})
-	for i, m := range messages {
-		messages[i].Processed = m.Processed || err == nil && claimed[m.claimIDs()[0]]
+	if err != nil {
+		return err
 	}
-	return err
+	e.id, e.Parked = erasure, append(e.Parked, parked...)
+	for i, m := range messages {
+		messages[i].Processed = m.Processed || claimed[m.claimIDs()[0]]
+	}
+	return nil
 }

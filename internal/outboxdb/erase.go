@@ -3,6 +3,7 @@ package outboxdb
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/google/uuid"
@@ -98,8 +99,10 @@ func (s Store) EachNote(ctx context.Context, fn func(Note)) error {
 }
 
 // eraserGrants are those of docs/schema.md.
-const eraserGrants = `GRANT UPDATE (topic, exchange, key, payload, payload_binary, type, content_type, headers, size, last_error, failures, expires_at, erased_at) ON outbox.messages TO this_role;
-GRANT UPDATE (reason, selection) ON outbox.actions TO this_role;`
+var eraserGrants = slices.Concat(operatorGrants, []string{
+	`UPDATE (topic, exchange, key, payload, payload_binary, type, content_type, headers, size, last_error, failures, expires_at, erased_at) ON outbox.messages`,
+	`UPDATE (reason, selection) ON outbox.actions`,
+})
 
 // Erasure is one that is on record.
 type Erasure struct {
@@ -111,7 +114,7 @@ type Erasure struct {
 // no selection, since an id can be derived from personal data too.
 func (s Store) StartErasure(ctx context.Context, destinations []string, notes []Note, by Operator) (*Erasure, error) {
 	e, rewritten := &Erasure{s, map[string]*int64{}}, 0
-	err := s.write(ctx, func(b *pgx.Batch) {
+	err := s.writeWith(ctx, eraserGrants, func(b *pgx.Batch) {
 		// It changes nothing, but a missing grant fails here and leaves no record.
 		b.Queue(eraseSQL, "", []pgtype.UUID{}, 0)
 		for _, destination := range destinations {
@@ -124,9 +127,7 @@ func (s Store) StartErasure(ctx context.Context, destinations []string, notes []
 				n.ID, n.Reason, n.Selection), &rewritten)
 		}
 	})
-	if IsDenied(err) {
-		err = fmt.Errorf("%w\nBeyond an operator's grants, erasing needs:\n%s", err, s.db.bind(eraserGrants))
-	} else if err == nil && rewritten < len(notes) {
+	if err == nil && rewritten < len(notes) {
 		err = skippedErasure(len(notes)-rewritten, "actions")
 	}
 	return e, err
@@ -152,7 +153,9 @@ func (e *Erasure) Erase(ctx context.Context, messages []Erasable) (found map[uui
 			destination, ids), &left)
 		e.store.db.ring(b)
 	})
-	if err == nil && left > 0 {
+	if SQLState(err) == "55P03" {
+		err = fmt.Errorf("another transaction keeps one of the messages locked; let it end: %w", err)
+	} else if err == nil && left > 0 {
 		err = skippedErasure(left, "messages")
 	}
 	return found, err

@@ -30,7 +30,16 @@ func TestARetryFromTheDashboardHappensOnceAndIsFollowed(t *testing.T) {
 		jar, err := cookiejar.New(nil)
 		require.NoError(t, err)
 		client := &http.Client{Jar: jar, Timeout: rig.Patience}
-		read := func(response *http.Response, err error) (address, page string) {
+		// read posts the form, if there is one.
+		read := func(target string, form url.Values) (address, page string) {
+			method := http.MethodGet
+			if form != nil {
+				method = http.MethodPost
+			}
+			request, err := http.NewRequestWithContext(t.Context(), method, target, strings.NewReader(form.Encode()))
+			require.NoError(t, err)
+			request.Header.Set("Content-Type", "application/x-www-form-urlencoded")
+			response, err := client.Do(request)
 			require.NoError(t, err)
 			defer response.Body.Close()
 			body, err := io.ReadAll(response.Body)
@@ -38,23 +47,23 @@ func TestARetryFromTheDashboardHappensOnceAndIsFollowed(t *testing.T) {
 			return response.Request.URL.String(), string(body)
 		}
 		preview := func() (confirm func() string) {
-			address, page := read(client.Get(relay.URL("/retry?status=dead")))
+			address, page := read(relay.URL("/retry?status=dead"), nil)
 			form := url.Values{}
 			for _, field := range regexp.MustCompile(`type="hidden" name="(\w+)" value="([^"]*)"`).FindAllStringSubmatch(page, -1) {
 				form.Set(field[1], html.UnescapeString(field[2]))
 			}
 			return func() string {
-				action, _ := read(client.PostForm(address, form))
+				action, _ := read(address, form)
 				return action
 			}
 		}
 		follow := func(action, want string) {
 			rig.Await(t, want, func() bool {
-				_, page := read(client.Get(action))
+				_, page := read(action, nil)
 				return strings.Contains(page, want) && strings.Contains(page, "on-call via the dashboard")
 			})
 		}
-		signIn := func() { read(client.PostForm(relay.URL("/signin"), url.Values{"name": {"on-call"}, "token": {token}})) }
+		signIn := func() { read(relay.URL("/signin"), url.Values{"name": {"on-call"}, "token": {token}}) }
 		signIn()
 
 		confirm, otherTab := preview(), preview()
