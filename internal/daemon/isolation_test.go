@@ -3,6 +3,8 @@ package daemon
 import (
 	"context"
 	"fmt"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -112,6 +114,27 @@ func TestARefusedConnectionDoesNotStopThoseThatAreOpen(t *testing.T) {
 	for _, schema := range schemas {
 		sink.await(t, schema, 3000)
 	}
+}
+
+func TestOutboxesThatAllHaveRowsAreNotAllVisitedAtOnce(t *testing.T) {
+	t.Parallel()
+	schemas := []string{"a", "b", "c", "d", "e", "f", "g", "h"}
+	url, db := withSchemas(t, schemas...)
+	var r atomic.Pointer[running]
+	awake := make(chan int, 1)
+	sink := &memorySink{}
+	sink.before = func(context.Context, []sinks.Message) sinks.Outcome {
+		if len(sink.of("it")) == 0 {
+			time.Sleep(300 * time.Millisecond) // for the others to arrive, if they may
+			awake <- len(slices.DeleteFunc(r.Load().tenants(), (*tenant).sleeps))
+		}
+		return sinks.Confirmed
+	}
+	r.Store(start(t, Config{Outboxes: selecting(url, "*"), MaxConnections: 2, Destinations: to(sink)}))
+	r.Load().awaitSleep(len(schemas))
+	db.exec(`INSERT INTO ` + strings.Join(schemas, `.messages (topic) VALUES ('it'); INSERT INTO `) + `.messages (topic) VALUES ('it')`)
+	sink.await(t, "it", len(schemas))
+	assert.Less(t, <-awake, len(schemas))
 }
 
 func TestASilentBrokerHoldsUpOnlyItsOwnAndAtMostOnceGetsBothItsConnections(t *testing.T) {

@@ -237,6 +237,9 @@ func (d *dispatcher) dispatch(poll *outboxdb.Poll) {
 	}
 	// Other groups are as large as they can be while all lanes fit in flight at once.
 	groupSize := (outboxdb.Lanes + d.workers - 1) / d.workers
+	if d.share != nil && !d.backlog && len(d.share.arrivals) > 1 {
+		groupSize = outboxdb.Lanes // among other tenants, each connection would plan this one's statements anew
+	}
 	for d.mayStart() {
 		group := d.lanes.take(wanted, groupSize)
 		if group == nil {
@@ -331,7 +334,7 @@ func (d *dispatcher) pause(poll *outboxdb.Poll, armed bool) time.Duration {
 	switch {
 	case withWork(poll) != 0:
 		// Perhaps another relay's, which may die at any moment.
-		pause = min(pause, awakePoll)
+		pause = min(pause, d.spacing())
 	case d.share == nil && !d.bell.listening.Load():
 	case time.Since(d.sawMove) < quietTime:
 		pause = min(pause, quietTime)

@@ -14,8 +14,9 @@ type Share struct {
 	// A tenant's first claim needs a turn if it has a backlog, and each further claim needs an extra.
 	// The two together are fewer than the claims, so a quiet tenant waits behind neither.
 	turns, extras places
-	// lobby lets in a few at a time of the visits that no new row has called for.
-	lobby places
+	// A visit has a place among the arrivals until it ends, or has to wait for something.
+	// One that no new row has called for first needs one of the few in the lobby.
+	arrivals, lobby places
 	// calm is the last claim without a backlog.
 	calm atomic.Pointer[calmClaim]
 }
@@ -32,7 +33,10 @@ const neighbourTime = 2 * time.Second
 func (c *Crowd) Share(claims int) *Share {
 	turns := min(max(2, min(c.config.Workers, claims*2/5)), max(1, claims-1))
 	extras := min(c.config.Workers-1, (claims-turns)/2)
-	return &Share{Crowd: c, claims: make(places, claims), turns: make(places, turns), extras: make(places, extras), lobby: make(places, min(2, claims))}
+	return &Share{
+		Crowd: c, claims: make(places, claims), turns: make(places, turns), extras: make(places, extras),
+		arrivals: make(places, claims+2), lobby: make(places, min(3, claims)),
+	}
 }
 
 // crowded reports whether claims should end as soon as they can.

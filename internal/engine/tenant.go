@@ -10,8 +10,8 @@ import (
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 )
 
-// lobbyTime is how long a visit can keep the next one waiting in the lobby.
-const lobbyTime = 100 * time.Millisecond
+// arrivalTime is how long a visit can keep the next one waiting.
+const arrivalTime = 2 * time.Second
 
 // Tenancy is what a daemon gives each of its engines.
 type Tenancy struct {
@@ -91,14 +91,8 @@ func (t *Tenant) Wait() {
 }
 
 func (t *Tenant) visit() {
-	select {
-	case t.Share.lobby <- struct{}{}:
-		leave := sync.OnceFunc(t.Share.lobby.give)
-		time.AfterFunc(lobbyTime, leave)
-		defer leave()
-	case <-t.hurry:
-	case <-t.ctx.Done():
-	}
+	t.visitor.makeRoom = t.arrive()
+	defer t.visitor.makeRoom()
 	life, end := newLifetimes(t.ctx, t.config.ShutdownTimeout)
 	defer end()
 	t.Share.awake.Add(1)
@@ -107,6 +101,28 @@ func (t *Tenant) visit() {
 		next = t.visitor.visit(life, &t.changed)
 	}
 	t.Slept()
+}
+
+// arrive waits until the visit may begin. Thousands at once would only take each other's
+// connections and plans, until all ran out of time.
+func (t *Tenant) arrive() (makeRoom func()) {
+	var held []places
+	select {
+	case t.Share.lobby <- struct{}{}:
+		held = append(held, t.Share.lobby)
+	case <-t.hurry:
+	case <-t.ctx.Done():
+	}
+	if t.Share.arrivals.take(t.ctx) {
+		held = append(held, t.Share.arrivals)
+	}
+	makeRoom = sync.OnceFunc(func() {
+		for _, p := range held {
+			p.give()
+		}
+	})
+	time.AfterFunc(arrivalTime, makeRoom)
+	return makeRoom
 }
 
 // goesOn reports whether it was woken meanwhile, and otherwise goes to sleep.

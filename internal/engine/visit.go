@@ -25,6 +25,8 @@ type visitor struct {
 	*dispatcher
 	jobs   *jobs
 	agenda []*entry
+	// makeRoom lets another tenant's visit begin.
+	makeRoom func()
 
 	began, left time.Time // the visit or its turn; the visit before
 	turnEnds    time.Time
@@ -96,14 +98,17 @@ func (v *visitor) visit(life lifetimes, changed *atomic.Bool) alarm {
 		}
 		switch {
 		case err != nil:
+			v.makeRoom()
 			v.giveBack(false)
 			v.work()
 		case poll == nil: // it stands by
+			v.makeRoom()
 			v.giveBack(false)
 		case v.backlog && v.running == 0 && !v.hasTurn:
 			v.next = time.Time{}
-		case withWork(poll) != 0 || v.running > 0 || v.floor.lagging() || len(v.floor.passed) > 0:
-		case dense && time.Since(v.sawMove) < quietTime:
+		case withWork(poll) != 0 || v.running > 0:
+		case v.floor.lagging() || len(v.floor.passed) > 0 || (dense && time.Since(v.sawMove) < quietTime):
+			v.makeRoom()
 		default:
 			v.giveBack(false)
 			if v.work(); len(v.bell.wake) == 0 {
@@ -118,6 +123,7 @@ func (v *visitor) visit(life lifetimes, changed *atomic.Bool) alarm {
 func (v *visitor) awaitTurn() bool {
 	v.giveBack(v.backlog && time.Now().Before(v.turnEnds))
 	if v.backlog && v.running == 0 && !v.hasTurn {
+		v.makeRoom()
 		asked := time.Now()
 		if !v.share.turns.take(v.life.accepting) {
 			return false

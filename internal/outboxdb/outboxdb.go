@@ -205,6 +205,7 @@ func (db *DB) failed(err error) error {
 	case err == nil:
 		db.answered.Store(new(time.Now()))
 	case errors.Is(err, context.Canceled):
+	case errors.Is(err, context.DeadlineExceeded) && db.lockTimeout != 0: // other outboxes' connections may have had one
 	case errors.Is(err, context.DeadlineExceeded) && answered != nil && time.Since(*answered) < connectTimeout:
 	case state == "" || state == readOnly || state == unloggedOnStandby:
 		db.reset()
