@@ -136,7 +136,9 @@ func (s *site) receive(v version, found names) {
 	s.exec(`SET ROLE consumer; SELECT inbox.park('audit', 'no_id', body => '\xff', key => '\xff'); RESET ROLE`)
 	parked := func(where string) string { return s.value(`SELECT min(id) FROM inbox.parked WHERE ` + where) }
 	for _, c := range [][2]string{
-		{"inbox list", ""}, {"inbox list --limit 1", ""}, {"inbox expire", ""},
+		{"inbox list", ""}, {"inbox expire", ""},
+		// Keys arrive in any order, so the first message may or may not have one.
+		{"inbox list --limit 1", "--after " + s.value(`SELECT min(id) - 1 FROM inbox.parked WHERE key = 'parked'`)},
 		{"inbox show", parked(`key = 'parked'`)},
 		{"inbox show", parked(`consumer = 'audit'`)},
 		{"inbox retry", parked(`key = 'junk'`)},
