@@ -39,21 +39,22 @@ type Use struct {
 
 // Server does not connect.
 func (a Address) Server(use Use) (*Server, error) {
-	config, err := a.parse(commandConnectTimeout)
-	s := &Server{beforeConnect: a.beforeConnect, lockTimeout: 2 * time.Second}
+	parse, timeout := a.parse, commandConnectTimeout
 	if use.Daemon != 0 {
-		config, err = a.primary(connectTimeout)
-		// A connection that waits for one outbox's lock is missed by all the others.
-		s.beforeConnect, s.lockTimeout = a.mindingPoolers(), 100*time.Millisecond
+		parse, timeout = a.primary, connectTimeout
 	}
+	config, err := parse(timeout)
 	if err != nil {
 		return nil, err
 	}
-	s.config = config.ConnConfig
+	s := &Server{config: config.ConnConfig}
 	s.config.StatementCacheCapacity, s.config.DescriptionCacheCapacity = mostStatements, mostStatements
 	if use.Daemon != 0 {
+		// A connection that waits for one outbox's lock is missed by all the others.
+		s.beforeConnect, s.lockTimeout = a.mindingPoolers(), 100*time.Millisecond
 		nameRelay(config, daemonName(use.Daemon))
 	} else {
+		s.beforeConnect, s.lockTimeout = a.beforeConnect, 2*time.Second
 		s.config.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
 		nameByDefault(config, use.Command)
 	}
