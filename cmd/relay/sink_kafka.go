@@ -1,7 +1,6 @@
 package main
 
 import (
-	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -9,7 +8,6 @@ import (
 	"slices"
 
 	"github.com/outboxrelay/outbox-relay/internal/config"
-	"github.com/outboxrelay/outbox-relay/internal/kafkaauth"
 	"github.com/outboxrelay/outbox-relay/sinks"
 	"github.com/outboxrelay/outbox-relay/sinks/kafka"
 )
@@ -21,14 +19,7 @@ type kafkaSettings struct {
 	MaxRequestBytes config.Size   `envconfig:"RELAY_KAFKA_MAX_REQUEST_BYTES" default:"100MiB" min:"2KiB" max:"100MiB" desc:"The largest request to a broker, with the batches of all its partitions. The default is a broker's own."`
 	CreateTopics    config.Bool   `envconfig:"RELAY_KAFKA_CREATE_TOPICS" default:"false" desc:"Ask the broker to create missing topics."`
 
-	TLS      config.Bool `envconfig:"RELAY_KAFKA_TLS" desc:"Encrypt connections. Unset, it is true when a TLS file is given."`
-	CAFile   config.Text `envconfig:"RELAY_KAFKA_TLS_CA_FILE" expect:"the path of a PEM file" desc:"Authorities to trust in place of the system's."`
-	CertFile config.Text `envconfig:"RELAY_KAFKA_TLS_CERT_FILE" scope:"login" expect:"the path of a PEM file" desc:"The client certificate."`
-	KeyFile  config.Text `envconfig:"RELAY_KAFKA_TLS_KEY_FILE" scope:"login" expect:"the path of a PEM file" desc:"The client certificate's key."`
-
-	Mechanism config.Choice `envconfig:"RELAY_KAFKA_SASL_MECHANISM" scope:"login" oneof:"plain,scram-sha-256,scram-sha-512" desc:"How to log in. Unset, there is no login."`
-	Username  config.Secret `envconfig:"RELAY_KAFKA_SASL_USERNAME" scope:"login" expect:"a user name" desc:"Required with a SASL mechanism."`
-	Password  config.Secret `envconfig:"RELAY_KAFKA_SASL_PASSWORD" scope:"login" expect:"a password" desc:"Required with a SASL mechanism."`
+	KafkaLogin
 }
 
 var brokerAddress = regexp.MustCompile(`^([\w.-]+|\[[\w:.%]+\])(:\d{1,5})?$`)
@@ -38,24 +29,7 @@ func (s *kafkaSettings) Check() error {
 	if i := slices.IndexFunc(s.Brokers.Value, func(b string) bool { return !brokerAddress.MatchString(b) }); i >= 0 {
 		problems = append(problems, fmt.Errorf("%s: address %d is not valid: expected host:port, with no scheme", s.Brokers.Name(), i+1))
 	}
-	files, tlsErr := config.TLS(&s.CAFile, &s.CertFile, &s.KeyFile)
-	if files != nil && s.TLS.IsSet() && !s.TLS.Value {
-		problems = append(problems, fmt.Errorf("%s: expected true or unset, since a TLS file is given", s.TLS.Name()))
-	}
-	if s.Mechanism.IsSet() != s.Username.IsSet() || s.Mechanism.IsSet() != s.Password.IsSet() {
-		problems = append(problems, fmt.Errorf("%s, %s and %s: expected all three or none",
-			s.Mechanism.Name(), s.Username.Name(), s.Password.Name()))
-	}
-	_, _, loginErr := credentials(&s.Username, &s.Password)()
-	return errors.Join(append(problems, tlsErr, loginErr)...)
-}
-
-func (s *kafkaSettings) login() (kafkaauth.Login, error) {
-	tlsConfig, err := config.TLS(&s.CAFile, &s.CertFile, &s.KeyFile)
-	if tlsConfig == nil && s.TLS.Value {
-		tlsConfig = &tls.Config{MinVersion: tls.VersionTLS12}
-	}
-	return kafkaauth.Login{TLS: tlsConfig, Mechanism: s.Mechanism.Value, Credentials: credentials(&s.Username, &s.Password)}, err
+	return errors.Join(append(problems, s.checkLogin())...)
 }
 
 func (s *kafkaSettings) open(log *slog.Logger) (sinks.Sink, error) {

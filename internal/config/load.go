@@ -1,9 +1,9 @@
 // Package config reads settings from the environment and describes them.
 //
 // A group of settings is a struct whose fields have this package's types, such
-// as [Int] and [Secret]. Their tags are the one source for parsing, --help and
-// the docs: envconfig (the full name), desc, default, needed, scope (see
-// [Scope]), and the tags that each type names.
+// as [Int] and [Secret], or embed a group. Their tags are the one source for
+// parsing, --help and the docs: envconfig (the full name), desc, default, needed,
+// scope (see [Scope]), and the tags that each type names.
 //
 // Left to itself, envconfig stops at the first mistake, prints the value in
 // its error, and takes an empty value for a set one. So these types only keep
@@ -78,6 +78,10 @@ func load(f field) error {
 func fields(group any) []field {
 	var all []field
 	for declared, value := range reflect.ValueOf(group).Elem().Fields() {
+		if declared.Anonymous {
+			all = append(all, fields(value.Addr().Interface())...)
+			continue
+		}
 		f := value.Addr().Interface().(field)
 		f.base().tag = declared.Tag
 		all = append(all, f)
