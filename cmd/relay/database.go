@@ -3,12 +3,15 @@ package main
 import (
 	"context"
 	"fmt"
+	"sync"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
 
 	"github.com/outboxrelay/outbox-relay/internal/admin"
+	"github.com/outboxrelay/outbox-relay/internal/awslogin"
 	"github.com/outboxrelay/outbox-relay/internal/config"
 	"github.com/outboxrelay/outbox-relay/internal/migrate"
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
@@ -16,12 +19,41 @@ import (
 )
 
 type databaseSettings struct {
-	URL config.Secret `envconfig:"RELAY_DATABASE_URL" needed:"true" form:"postgres" expect:"a PostgreSQL URL or keyword=value string" desc:"The database that holds the outbox or the inbox. It may be a transaction pooler."`
+	URL  config.Secret `envconfig:"RELAY_DATABASE_URL" needed:"true" form:"postgres" expect:"a PostgreSQL URL or keyword=value string" desc:"The database that holds the outbox or the inbox. It may be a transaction pooler."`
+	Auth config.Choice `envconfig:"RELAY_DATABASE_AUTH" default:"password" oneof:"password,aws-iam" desc:"With aws-iam, each connection logs in with a new RDS token. Shards and other addresses that have a password keep it."`
 }
+
+func (s *databaseSettings) Check() error {
+	if _, conn, _ := s.URL.Postgres(); conn != nil && s.Auth.Value == awsIAM && awslogin.HasPassword(conn) {
+		return fmt.Errorf("%s has a password, or the password file has one for it: expected none, since %s is %s", s.URL.Source(), s.Auth.Name(), awsIAM)
+	}
+	return nil
+}
+
+const awsIAM = "aws-iam"
+
+// databaseLogin prepares a connection to any of the process's databases. They share one set of AWS credentials.
+var databaseLogin = sync.OnceValue(func() func(context.Context, *pgx.ConnConfig) error {
+	var settings databaseSettings
+	_ = config.Load(&settings) // the command reports its mistakes
+	var account awslogin.Account
+	return func(_ context.Context, conn *pgx.ConnConfig) error {
+		if settings.Auth.Value == awsIAM {
+			account.LogInToRDS(conn)
+		}
+		return nil
+	}
+})
 
 func databaseAddress(url *config.Secret) (outboxdb.Address, error) {
 	text, _, err := url.Postgres()
-	return outboxdb.Address{URL: text, BeforeConnect: url.RefreshLogin}, err
+	login := databaseLogin()
+	return outboxdb.Address{URL: text, BeforeConnect: func(ctx context.Context, conn *pgx.ConnConfig) error {
+		if err := url.RefreshLogin(ctx, conn); err != nil {
+			return err
+		}
+		return login(ctx, conn)
+	}}, err
 }
 
 // newPool does not connect. The name shows in pg_stat_activity.

@@ -104,7 +104,7 @@ func newPatient(destinations []destination, valid bool, topics []string) (patien
 		patient.Destinations = append(patient.Destinations, doctor.Destination{Name: cmp.Or(d.Destination.Value, "default"), Sink: opened[i]})
 		patient.PollOnly = patient.PollOnly && !d.Notify.Value
 	}
-	patient.Listen.URL, _, _ = destinations[0].ListenURL.Postgres() // Load has reported this error
+	patient.Listen, _ = databaseAddress(&destinations[0].ListenURL) // Load has reported this error
 	return patient, closeSinks, err
 }
 

@@ -34,7 +34,7 @@ func TestImportGraph(t *testing.T) {
 		"sinks/mqtt":       {"./sinks$", "./sinks/internal/", "github.com/eclipse/paho.golang"},
 		"sinks/stdout":     {"./sinks$"},
 		"sinks/rabbitmq":   {"./sinks$", "./sinks/internal/", "github.com/rabbitmq/amqp091-go", "golang.org/x/"},
-		"sinks/kafka":      {"./sinks$", "./sinks/internal/", "./internal/wait$", "./internal/kafkaauth$", "github.com/twmb/franz-go", "golang.org/x/"},
+		"sinks/kafka":      {"./sinks$", "./sinks/internal/", "./internal/wait$", "./internal/kafkaauth$", "./internal/remedy$", "github.com/twmb/franz-go", "golang.org/x/"},
 	} {
 		format := `{{if and .Module .Module.Main}}{{join .Imports "\n"}}{{end}}`
 		out, err := exec.CommandContext(t.Context(), "go", "list", "-deps", "-f", format, testenv.Module+"/"+pkg).Output()

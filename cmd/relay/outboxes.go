@@ -32,7 +32,7 @@ func (s *outboxSettings) Check() error {
 
 func (s *outboxSettings) selection(database *databaseSettings) (outboxes.Selection, error) {
 	address, err := databaseAddress(&database.URL)
-	selection := outboxes.Selection{Address: address, Databases: s.Databases.Value, Schemas: s.Schemas.Value}
+	selection := outboxes.Selection{Address: address, ShardLogin: databaseLogin(), Databases: s.Databases.Value, Schemas: s.Schemas.Value}
 	if s.ShardsFile.IsSet() {
 		selection.Shards = func() ([]config.Shard, error) { return config.Shards(&s.ShardsFile) }
 	}

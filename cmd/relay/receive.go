@@ -16,7 +16,9 @@ import (
 	"github.com/outboxrelay/outbox-relay/inbox/rabbitmq"
 	"github.com/outboxrelay/outbox-relay/internal/config"
 	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
+	"github.com/outboxrelay/outbox-relay/internal/kafkaauth"
 	"github.com/outboxrelay/outbox-relay/internal/receiver"
+	"github.com/outboxrelay/outbox-relay/internal/remedy"
 )
 
 func receiveCommand() *cobra.Command {
@@ -145,7 +147,8 @@ func (s *receiveSettings) fromKafka(log *slog.Logger) (source, error) {
 	return source{
 		consume: func(ctx context.Context, p inbox.Processor) error { return kafka.Consume(ctx, c, p) },
 		inspect: func(ctx context.Context) (string, error) {
-			return receiver.InspectTopics(ctx, c.Brokers, c.Options, c.Topics)
+			found, err := receiver.InspectTopics(ctx, c.Brokers, c.Options, c.Topics)
+			return found, remedy.With(err, kafkaauth.Fix(login.Mechanism, err))
 		},
 	}, errors.Join(loginErr, optionsErr)
 }

@@ -159,8 +159,8 @@ func (s *runSettings) retains() bool {
 
 // engineConfig leaves the sink and the logger to the caller.
 func (s *runSettings) engineConfig(database *databaseSettings) (engine.Config, error) {
-	databaseURL, _, databaseErr := database.URL.Postgres()
-	listenURL, _, listenErr := s.ListenURL.Postgres()
+	address, databaseErr := databaseAddress(&database.URL)
+	listen, listenErr := databaseAddress(&s.ListenURL)
 	retention := s.Retention.Value
 	switch s.Retention.Word {
 	case "forever":
@@ -169,10 +169,10 @@ func (s *runSettings) engineConfig(database *databaseSettings) (engine.Config, e
 		retention = engine.RetainNone
 	}
 	return engine.Config{
-		DatabaseURL:       databaseURL,
-		ListenDatabaseURL: listenURL,
-		BeforeConnect:     database.URL.RefreshLogin,
-		BeforeListen:      s.ListenURL.RefreshLogin,
+		DatabaseURL:       address.URL,
+		ListenDatabaseURL: listen.URL,
+		BeforeConnect:     address.BeforeConnect,
+		BeforeListen:      listen.BeforeConnect,
 		Destination:       s.Destination.Value,
 		PollOnly:          !s.Notify.Value,
 		PollInterval:      s.PollInterval.Value,

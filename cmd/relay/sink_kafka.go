@@ -46,6 +46,8 @@ func (s *kafkaSettings) open(log *slog.Logger) (sinks.Sink, error) {
 		TLS:             login.TLS,
 		SASLMechanism:   login.Mechanism,
 		Credentials:     login.Credentials,
+		Token:           login.Token,
+		SASLExtensions:  login.Extensions,
 		Logger:          log,
 	})
 	return sink, blame(config.Sources(s, "RELAY_KAFKA_*"), err)

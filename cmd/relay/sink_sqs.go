@@ -30,8 +30,7 @@ func (s *sqsSettings) Check() error {
 	if s.KeyID.IsSet() != s.SecretKey.IsSet() {
 		err = errors.Join(err, fmt.Errorf("%s and %s: expected both or neither", s.KeyID.Name(), s.SecretKey.Name()))
 	}
-	if u, parseErr := url.Parse(s.Endpoint.Value); s.Endpoint.IsSet() &&
-		(parseErr != nil || u.Host == "" || u.User != nil || u.Scheme != "https" && u.Scheme != "http") {
+	if u, parseErr := url.Parse(s.Endpoint.Value); s.Endpoint.IsSet() && (parseErr != nil || !isPlainWebURL(u)) {
 		err = errors.Join(err, fmt.Errorf("%s: expected an https:// or http:// URL with no login in it", s.Endpoint.Name()))
 	}
 	return err

@@ -41,6 +41,9 @@ func (s Scope) Name(plain string) string {
 // Given reports whether the environment has a value for a name, whatever its default.
 func Given(name string) bool { return clean(os.Getenv(name)) != "" }
 
+// IsOwn reports whether the variable is read from a destination's own name.
+func (v *variable) IsOwn() bool { return v.own != "" }
+
 func (v *variable) plainName() string { return v.tag.Get("envconfig") }
 
 func (v *variable) is(exception string) bool {

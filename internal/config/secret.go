@@ -6,6 +6,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"regexp"
 	"strings"
 )
 
@@ -36,6 +37,21 @@ func (s *Secret) Read() (string, error) {
 		return "", fmt.Errorf("%s names an empty file: expected %s in it", s.Source(), s.expected())
 	}
 	return text, nil
+}
+
+var bearerToken = regexp.MustCompile(`^(?i:bearer +)?([\w.~+/:=-]+)$`)
+
+// Token is Read for a bearer token, which may have been saved with quotes or the word Bearer.
+func (s *Secret) Token() (string, error) {
+	text, err := s.Read()
+	if err != nil || text == "" {
+		return "", err
+	}
+	match := bearerToken.FindStringSubmatch(clean(text))
+	if match == nil {
+		return "", fmt.Errorf("%s is not valid: expected %s alone, on one line of UTF-8", s.Source(), s.expected())
+	}
+	return match[1], nil
 }
 
 // Source returns NAME or NAME_FILE, whichever gives the value.

@@ -16,7 +16,7 @@ func TLS(ca, cert, key *Text) (*tls.Config, error) {
 	config := &tls.Config{MinVersion: tls.VersionTLS12}
 	var caErr, pairErr error
 	if ca.IsSet() {
-		config.RootCAs, caErr = readAuthorities(ca)
+		config.RootCAs, caErr = Authorities(ca)
 	}
 	if cert.IsSet() || key.IsSet() {
 		_, pairErr = readKeyPair(cert, key)
@@ -27,7 +27,8 @@ func TLS(ca, cert, key *Text) (*tls.Config, error) {
 	return config, errors.Join(caErr, pairErr)
 }
 
-func readAuthorities(ca *Text) (*x509.CertPool, error) {
+// Authorities reads the PEM file that the variable names.
+func Authorities(ca *Text) (*x509.CertPool, error) {
 	pem, err := readFile(ca.Name(), ca.Value)
 	if err != nil {
 		return nil, err

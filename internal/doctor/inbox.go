@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"strings"
@@ -11,6 +12,7 @@ import (
 	"github.com/outboxrelay/outbox-relay/internal/inboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/migrate"
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
+	"github.com/outboxrelay/outbox-relay/internal/remedy"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -54,7 +56,7 @@ func ExamineInbox(ctx context.Context, patient InboxPatient) []Finding {
 		ctx, cancel := context.WithTimeout(ctx, brokerTimeout)
 		defer cancel()
 		if found, err := patient.Source(ctx); err != nil {
-			e.fail("Start the broker, create what is missing, or correct its variables.", "%s", oneLine(err))
+			e.fail(cmp.Or(remedy.Of(err), "Start the broker, create what is missing, or correct its variables."), "%s", oneLine(err))
 		} else {
 			e.fine("%s", found)
 		}
@@ -101,8 +103,8 @@ func (e *exam) inbox(ctx context.Context, pool *pgxpool.Pool, patient InboxPatie
 	if err := errors.Join(refusalErr, err); err != nil {
 		e.fail("Look at the database's load and log, and run the doctor again.", "could not check: %s", oneLine(err))
 	}
-	if cause, remedy, refused := strings.Cut(strings.TrimPrefix(refusal, "inbox: "), ". "); refused {
-		e.fail(remedy, "%s", cause)
+	if cause, fix, refused := strings.Cut(strings.TrimPrefix(refusal, "inbox: "), ". "); refused {
+		e.fail(fix, "%s", cause)
 	}
 	for _, o := range obstacles {
 		e.warn("As the table's owner: "+o.Remedy, "%s", o.Cause)

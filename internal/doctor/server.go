@@ -8,8 +8,10 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/outboxrelay/outbox-relay/internal/awslogin"
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/outboxes"
+	"github.com/outboxrelay/outbox-relay/internal/remedy"
 	"github.com/outboxrelay/outbox-relay/internal/term"
 )
 
@@ -97,6 +99,9 @@ func (e *exam) connectFix(err error) string {
 	}
 	const noSuchDatabase, tooManyConnections, loginClass = "3D000", "53300", "28"
 	switch state := outboxdb.SQLState(err); {
+	case strings.HasPrefix(state, loginClass) && awslogin.SentToken(err):
+		return "Grant the user rds_iam, allow the relay's AWS identity rds-db:connect as that user, turn on the instance's IAM authentication, " +
+			"and give its own endpoint in " + address + "."
 	case strings.HasPrefix(state, loginClass):
 		return "Correct the user and password in " + address + ", or admit them in pg_hba.conf."
 	case errors.Is(err, outboxes.ErrNoDatabase), state == noSuchDatabase && e.elsewhere && e.place.Shard == "":
@@ -105,6 +110,8 @@ func (e *exam) connectFix(err error) string {
 		return "Correct the database's name in " + address + "."
 	case state == tooManyConnections:
 		return "Close idle connections, or raise max_connections or the role's CONNECTION LIMIT."
+	case remedy.Of(err) != "":
+		return remedy.Of(err)
 	case strings.Contains(err.Error(), "read only connection"):
 		return "Point " + address + " at the primary, with default_transaction_read_only off: the relay must mark what it sends."
 	default:

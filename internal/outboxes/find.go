@@ -45,7 +45,7 @@ func (s Selection) Servers(use outboxdb.Use) ([]Server, error) {
 			return nil, err
 		}
 		for _, shard := range shards {
-			servers = append(servers, Server{Shard: shard.Name, Address: outboxdb.Address{URL: shard.URL}})
+			servers = append(servers, Server{Shard: shard.Name, Address: outboxdb.Address{URL: shard.URL, BeforeConnect: s.ShardLogin}})
 		}
 	}
 	var distinct []Server

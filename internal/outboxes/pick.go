@@ -90,7 +90,7 @@ func (s Selection) AddressOf(p Place) (outboxdb.Address, error) {
 		if err != nil {
 			return address, err
 		}
-		address = outboxdb.Address{}
+		address = outboxdb.Address{BeforeConnect: s.ShardLogin}
 		for _, shard := range shards {
 			if shard.Name == p.Shard {
 				address.URL = shard.URL

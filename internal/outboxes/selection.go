@@ -3,9 +3,12 @@
 package outboxes
 
 import (
+	"context"
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/jackc/pgx/v5"
 
 	"github.com/outboxrelay/outbox-relay/internal/config"
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
@@ -16,6 +19,8 @@ type Selection struct {
 	Address outboxdb.Address
 	// Shards returns the further servers as they are now. It is nil if there can be none.
 	Shards func() ([]config.Shard, error)
+	// ShardLogin is the BeforeConnect of their addresses. It is optional.
+	ShardLogin func(context.Context, *pgx.ConnConfig) error
 	// Databases is empty for each address's own.
 	Databases, Schemas Names
 	// Create also selects the full names of Schemas in a database that matches a pattern and has no outbox.

@@ -1,6 +1,7 @@
 package kafka
 
 import (
+	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -43,11 +44,19 @@ type Config struct {
 	// TLS turns encryption on. An empty ServerName takes each broker's host.
 	TLS *tls.Config
 
-	// SASLMechanism is empty, plain, scram-sha-256 or scram-sha-512.
+	// SASLMechanism is empty, plain, scram-sha-256 or scram-sha-512, which take
+	// Credentials, or oauthbearer or aws-msk-iam, which take Token.
 	SASLMechanism string
 
 	// Credentials is called for each login, so that secrets can rotate.
 	Credentials func() (user, password string, err error)
+
+	// Token gets a token, which the sink keeps for half of its life or until
+	// brokers refuse it. With a zero expiry it is called for each login.
+	Token func(context.Context) (token string, expires time.Time, err error)
+
+	// SASLExtensions go with the token.
+	SASLExtensions map[string]string
 
 	// Logger defaults to slog.Default().
 	Logger *slog.Logger
@@ -99,6 +108,6 @@ func (c Config) clientOptions() ([]kgo.Opt, error) {
 		// bound that the sink never reads. This is the least that it accepts.
 		kgo.MetadataMinAge(10 * time.Millisecond),
 	}
-	login, err := kafkaauth.Login{TLS: c.TLS, Mechanism: c.SASLMechanism, Credentials: c.Credentials}.Options()
+	login, err := kafkaauth.Login{TLS: c.TLS, Mechanism: c.SASLMechanism, Credentials: c.Credentials, Token: c.Token, Extensions: c.SASLExtensions}.Options()
 	return append(opts, login...), err
 }

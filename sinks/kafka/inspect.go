@@ -14,6 +14,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/outboxrelay/outbox-relay/internal/kafkaauth"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
@@ -41,14 +42,14 @@ func (s *Sink) Inspect(ctx context.Context, routes []sinks.Route) []sinks.Findin
 
 	client, err := kgo.NewClient(s.options...)
 	if err != nil {
-		return []sinks.Finding{loginFailure(err)}
+		return []sinks.Finding{s.loginFailure(err)}
 	}
 	defer client.Close()
 	meta, err := fetchMetadata(ctx, client, names, func(req *kmsg.MetadataRequest) {
 		req.AllowAutoTopicCreation, req.IncludeTopicAuthorizedOperations = false, true
 	})
 	if err != nil {
-		return []sinks.Finding{loginFailure(err)}
+		return []sinks.Finding{s.loginFailure(err)}
 	}
 
 	findings := append(inspectBrokers(ctx, client, meta.Brokers), illegal...)
@@ -65,9 +66,9 @@ func (s *Sink) Inspect(ctx context.Context, routes []sinks.Route) []sinks.Findin
 	return findings
 }
 
-func loginFailure(err error) sinks.Finding {
-	if isAny(err, kerr.SaslAuthenticationFailed, kerr.UnsupportedSaslMechanism, kerr.IllegalSaslState) {
-		return failure("login", "Correct RELAY_KAFKA_SASL_MECHANISM, RELAY_KAFKA_SASL_USERNAME and RELAY_KAFKA_SASL_PASSWORD.", "%v", err)
+func (s *Sink) loginFailure(err error) sinks.Finding {
+	if fix := kafkaauth.Fix(s.mechanism, err); fix != "" {
+		return failure("login", fix, "%v", err)
 	}
 	return failure("login", "Start the brokers, or correct RELAY_KAFKA_BROKERS. The TLS and SASL settings must match the listener's.", "%v", err)
 }

@@ -42,6 +42,7 @@ var errClosed = errors.New("the Kafka sink is closed")
 // Sink publishes to one Kafka cluster.
 type Sink struct {
 	options         []kgo.Opt
+	mechanism       string
 	seeds           seeds
 	compressor      kgo.Compressor // nil for none
 	lastResort      kgo.Compressor // for a record that is too large otherwise; nil for none
@@ -74,6 +75,7 @@ func New(cfg Config) (*Sink, error) {
 		return nil, fmt.Errorf("kafka: %w", err)
 	}
 	s := &Sink{
+		mechanism:       cfg.SASLMechanism,
 		seeds:           seeds{listed: slices.Clone(cfg.Brokers)},
 		compressor:      compressor,
 		lastResort:      lastResort,
