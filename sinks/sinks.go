@@ -5,6 +5,7 @@ package sinks
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"time"
 )
@@ -37,9 +38,10 @@ type Pipeliner interface {
 	Sink
 
 	// PipelinesKeys reports whether a batch may hold several messages of one
-	// key, in order and all for one topic. The sink then promises that none
-	// of them reaches the broker ahead of an earlier one. The relay ignores a
-	// key's results after the first that is not Confirmed.
+	// key, in order, all for one topic, and alike in the properties partition and
+	// key_base64. The sink then promises that none of them reaches the broker
+	// ahead of an earlier one. The relay ignores a key's results after the first
+	// that is not Confirmed.
 	PipelinesKeys() bool
 }
 
@@ -106,6 +108,10 @@ type Message struct {
 	// relay's own. The sink adds the id, key, type and content type in the way
 	// that its broker carries them, in place of any header of the same name.
 	Headers []Header
+
+	// Properties holds the row's properties by name, less those that are null.
+	// A sink reads those of its own broker, and ignores the others.
+	Properties map[string]json.RawMessage
 }
 
 // Header is one message header. Names are unique within a message.

@@ -25,6 +25,9 @@ func messageOf(row *rules.Row) (sinks.Message, error) {
 	if err != nil {
 		return message, fmt.Errorf("headers are not a usable JSON object: %w", err)
 	}
+	if message.Properties, err = writerProperties(row.RawProperties); err != nil {
+		return message, fmt.Errorf("properties are not a usable JSON object: %w", err)
+	}
 	// Every message has these three, so they share one string.
 	digest := sha256.Sum256(row.Body)
 	text := strconv.AppendInt(make([]byte, 0, 128), row.Seq, 10)
@@ -56,6 +59,17 @@ func sendableAt(row *rules.Row) time.Time {
 }
 
 func formatTime(t time.Time) string { return t.UTC().Format(timeFormat) }
+
+// writerProperties leaves out nulls, which jsonb_build_object makes of what is unset.
+func writerProperties(raw []byte) (map[string]json.RawMessage, error) {
+	if raw == nil {
+		return nil, nil
+	}
+	var values map[string]json.RawMessage
+	err := json.Unmarshal(raw, &values)
+	maps.DeleteFunc(values, func(_ string, value json.RawMessage) bool { return string(value) == "null" })
+	return values, err
+}
 
 // writerHeaders passes strings as they are and other values as their JSON
 // text. It leaves out nulls, and the names that belong to the relay.

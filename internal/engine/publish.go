@@ -110,7 +110,7 @@ func (w *worker) land(ctx context.Context, wave *wave) error {
 // pushBackIfLarge is for a row that used up the time all by itself. Left
 // pending, it would come first again and stop its lane for ever.
 func pushBackIfLarge(row *rules.Row, result *sinks.Result) {
-	if size := len(row.Body) + len(row.RawHeaders); result.Outcome == sinks.Unknown && size > smallestBatchBytes {
+	if size := len(row.Body) + len(row.RawHeaders) + len(row.RawProperties); result.Outcome == sinks.Unknown && size > smallestBatchBytes {
 		*result = sinks.Result{Outcome: sinks.PushedBack, Err: fmt.Errorf(
 			"its %d bytes were not confirmed within half of the claim timeout (RELAY_CLAIM_TIMEOUT): %w", size, result.Err)}
 	}

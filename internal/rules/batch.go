@@ -108,8 +108,8 @@ func (b *Batch) Wave() (wave []int) {
 		if l.failed || l.inWave > 0 || len(l.waiting) == 0 {
 			continue
 		}
-		n, topic := 1, b.Rows[l.waiting[0]].Topic
-		for b.policy.Pipeline && n < len(l.waiting) && b.Rows[l.waiting[n]].Topic == topic && b.seqAt(l, n-1) < b.seqAt(l, n) {
+		n, first := 1, &b.Rows[l.waiting[0]]
+		for b.policy.Pipeline && n < len(l.waiting) && samePlace(first, &b.Rows[l.waiting[n]]) && b.seqAt(l, n-1) < b.seqAt(l, n) {
 			n++
 		}
 		wave, l.inWave = append(wave, l.waiting[:n]...), n

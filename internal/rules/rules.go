@@ -8,6 +8,8 @@
 package rules
 
 import (
+	"bytes"
+	"encoding/json"
 	"errors"
 	"time"
 
@@ -17,16 +19,17 @@ import (
 // Row is a pending row, or a retrying one that is due.
 type Row struct {
 	sinks.Message
-	Seq        int64
-	Lane       int
-	RawHeaders []byte    // the writer's JSON
-	DueAt      time.Time // zero unless it was scheduled
-	Expired    bool
-	IsRetry    bool
-	Attempts   int
-	Pushbacks  int
-	Replays    int
-	Place      uint64 // where the database found it
+	Seq           int64
+	Lane          int
+	RawHeaders    []byte    // the writer's JSON
+	RawProperties []byte    // likewise
+	DueAt         time.Time // zero unless it was scheduled
+	Expired       bool
+	IsRetry       bool
+	Attempts      int
+	Pushbacks     int
+	Replays       int
+	Place         uint64 // where the database found it
 
 	// AwaitsRoute says that its route is missing, and that it dies of that after RouteWait.
 	AwaitsRoute bool
@@ -35,6 +38,17 @@ type Row struct {
 
 // Route is where the row goes.
 func (r *Row) Route() sinks.Route { return sinks.Route{Topic: r.Topic, Exchange: r.Exchange} }
+
+// samePlace reports whether two rows of a key are sure to meet in one partition.
+func samePlace(a, b *Row) bool {
+	return a.Topic == b.Topic && (bytes.Equal(a.RawProperties, b.RawProperties) || placeOf(a) == placeOf(b))
+}
+
+func placeOf(r *Row) [2]string {
+	var properties map[string]json.RawMessage
+	_ = json.Unmarshal(r.RawProperties, &properties) // a row with unusable ones is never sent
+	return [2]string{string(properties["partition"]), string(properties["key_base64"])}
+}
 
 // Key is an ordering key and the lane that it hashes to.
 type Key struct {

@@ -22,6 +22,7 @@ type call struct {
 	sink     *Sink
 	producer *producer
 	messages []sinks.Message
+	records  []record // by the index of messages
 	results  []sinks.Result
 
 	patience  time.Duration
@@ -36,6 +37,7 @@ type call struct {
 // run settles every message, unless it returns an error that concerns the
 // whole cluster. It works in rounds of one batch for each partition.
 func (c *call) run(ctx context.Context) error {
+	c.readRecords()
 	if err := c.lookUpTopics(ctx); err != nil {
 		return err
 	}
@@ -107,7 +109,7 @@ func (c *call) prepare(ctx context.Context, q *queue) bool {
 		if c.outsize[q.pending[0]] {
 			maxBytes, compressor = 0, c.sink.lastResort
 		}
-		b := c.producer.encode(q, c.messages, maxBytes, compressor)
+		b := c.producer.encode(q, c.records, maxBytes, compressor)
 		limit := c.sizeLimits[q.id.topic]
 		if len(b.wire) > defaultMaxBytes {
 			// Ask first: a broker hangs up on a request that is far too large.

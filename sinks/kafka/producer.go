@@ -14,7 +14,6 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/outboxrelay/outbox-relay/internal/wait"
-	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
 const (
@@ -112,11 +111,13 @@ var spareBatches = sync.Pool{New: func() any { return new(batch) }}
 
 // encode takes as many messages from the front of the queue as fit in
 // maxBytes, and at least one.
-func (p *producer) encode(q *queue, messages []sinks.Message, maxBytes int, compressor kgo.Compressor) *batch {
+func (p *producer) encode(q *queue, records []record, maxBytes int, compressor kgo.Compressor) *batch {
 	b := spareBatches.Get().(*batch)
 	*b = batch{wire: b.wire[:0], rawBytes: batchHeaderBytes}
+	now := time.Now()
+	first := records[q.pending[0]].millis(now)
 	for _, i := range q.pending[:min(len(q.pending), q.maxCount)] {
-		size := recordBytes(&messages[i], b.count)
+		size := recordBytes(&records[i], b.count, records[i].millis(now)-first)
 		if b.count > 0 && b.rawBytes+size > maxBytes {
 			break
 		}
@@ -124,13 +125,16 @@ func (p *producer) encode(q *queue, messages []sinks.Message, maxBytes int, comp
 		b.count++
 	}
 	b.wire = slices.Grow(b.wire, b.rawBytes)[:batchHeaderBytes]
-	for place, i := range q.pending[:b.count] {
-		b.wire = appendRecord(b.wire, &messages[i], place)
+	header := kmsg.RecordBatch{
+		ProducerID: p.id, ProducerEpoch: p.epoch, FirstSequence: p.sequences[q.id], NumRecords: int32(b.count), FirstTimestamp: first,
 	}
-	header := kmsg.RecordBatch{ProducerID: p.id, ProducerEpoch: p.epoch, FirstSequence: p.sequences[q.id], NumRecords: int32(b.count)}
-	if records := b.wire[batchHeaderBytes:]; compressor != nil {
+	for place, i := range q.pending[:b.count] {
+		at := records[i].millis(now)
+		b.wire, header.MaxTimestamp = appendRecord(b.wire, &records[i], place, at-first), max(header.MaxTimestamp, at)
+	}
+	if plain := b.wire[batchHeaderBytes:]; compressor != nil {
 		p.compressed.Reset()
-		if small, codec := compressor.Compress(&p.compressed, records); codec > kgo.CodecNone && len(small) < len(records) {
+		if small, codec := compressor.Compress(&p.compressed, plain); codec > kgo.CodecNone && len(small) < len(plain) {
 			b.wire, header.Attributes = append(b.wire[:batchHeaderBytes], small...), int16(codec)
 		}
 		if b.rawBytes > defaultMaxBytes {

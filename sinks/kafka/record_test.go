@@ -17,7 +17,8 @@ func FuzzRecordsDecodeWithAnotherCodec(f *testing.F) {
 	f.Add(strings.Repeat("k", 64), true, make([]byte, 8192), true, "type", "\xff", "", uint16(8192))
 	f.Fuzz(func(t *testing.T, key string, hasKey bool, body []byte, hasBody bool, name, value, kind string, place uint16) {
 		m := sinks.Message{ID: "1", Key: key, HasKey: hasKey, Type: kind, Headers: []sinks.Header{{Name: name, Value: value}}}
-		want := kmsg.Record{OffsetDelta: int32(place), Headers: []kmsg.Header{{Key: "id", Value: []byte("1")}}}
+		delta := int64(place) * -int64(len(body))
+		want := kmsg.Record{TimestampDelta: int32(delta), TimestampDelta64: delta, OffsetDelta: int32(place), Headers: []kmsg.Header{{Key: "id", Value: []byte("1")}}}
 		if hasKey {
 			want.Key = []byte(key)
 		}
@@ -33,8 +34,10 @@ func FuzzRecordsDecodeWithAnotherCodec(f *testing.F) {
 		}
 		want.Length = int32(len(want.AppendTo(nil)) - 1) // a length of zero takes one byte
 
-		wire := appendRecord(nil, &m, int(place))
-		require.Len(t, wire, recordBytes(&m, int(place)))
+		r, err := recordOf(&m)
+		require.NoError(t, err)
+		wire := appendRecord(nil, &r, int(place), delta)
+		require.Len(t, wire, recordBytes(&r, int(place), delta))
 		var got kmsg.Record
 		require.NoError(t, got.ReadFrom(wire))
 		require.Equal(t, want, got)

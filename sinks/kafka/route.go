@@ -31,6 +31,23 @@ type queue struct {
 	refusedBefore bool // with a code that the sink does not know
 }
 
+// readRecords applies each message's properties, and settles those that have a bad one.
+func (c *call) readRecords() {
+	c.records = make([]record, len(c.messages))
+	failed := map[string]bool{}
+	for i := range c.messages {
+		m := &c.messages[i]
+		var err error
+		c.records[i], err = recordOf(m)
+		if m.HasKey && failed[m.Key] {
+			c.results[i] = sinks.Result{Outcome: sinks.PushedBack, Err: errBehind}
+		} else if err != nil {
+			c.results[i] = sinks.Result{Outcome: sinks.Invalid, Err: err}
+			failed[m.Key] = failed[m.Key] || m.HasKey
+		}
+	}
+}
+
 // lookUpTopics learns every topic of the call, from the cache where it can.
 func (c *call) lookUpTopics(ctx context.Context) error {
 	c.topics = map[string]*topic{}
@@ -52,6 +69,16 @@ func (c *call) lookUpTopics(ctx context.Context) error {
 		stale = append(stale, name)
 		if c.sink.createTopics && (t == nil || t.problem.Err == nil) {
 			awaited = append(awaited, name)
+		}
+	}
+	// A partition that the cache does not know may have been added since.
+	for i := range c.records {
+		r := &c.records[i]
+		if r.partition == unset {
+			continue
+		}
+		if t := c.topics[r.Topic]; t != nil && t.problem.Err == nil && int(r.partition) >= len(t.leaders) && !slices.Contains(stale, r.Topic) {
+			stale = append(stale, r.Topic)
 		}
 	}
 	// A topic counts as missing while the broker creates it. Wait for that,
@@ -81,9 +108,9 @@ func (c *call) route() {
 		if c.results[i].Outcome != sinks.Unknown {
 			continue
 		}
-		m := &c.messages[i]
-		t := c.topics[m.Topic]
-		if size := batchHeaderBytes + recordBytes(m, 0); size > c.sink.maxBytes {
+		r := &c.records[i]
+		t := c.topics[r.Topic]
+		if size := batchHeaderBytes + recordBytes(r, 0, 0); size > c.sink.maxBytes {
 			c.results[i] = sinks.Result{Outcome: sinks.Invalid, Err: fmt.Errorf(
 				"message too large: the record takes %d bytes, and the relay's limit for Kafka is %d", size, c.sink.maxBytes)}
 		} else if t.problem.Err != nil {
@@ -92,11 +119,18 @@ func (c *call) route() {
 		if t.problem.Err != nil {
 			continue
 		}
+		if err := r.checkPartition(len(t.leaders)); err != nil {
+			c.results[i] = sinks.Result{Outcome: sinks.Invalid, Err: err}
+			continue
+		}
 
 		partition, chosen := keyless[t]
-		if m.HasKey {
-			partition = c.producer.partitionOf(m.Key, len(t.leaders))
-		} else if !chosen {
+		switch {
+		case r.partition != unset:
+			partition = r.partition
+		case r.hasKey:
+			partition = c.producer.partitionOf(r.key, len(t.leaders))
+		case !chosen:
 			partition = c.healthyPartition(t)
 			keyless[t] = partition
 		}

@@ -109,10 +109,16 @@ func (c *call) sizeLimit(ctx context.Context, name string) int {
 func (c *call) findCulprits(q *queue, outcome sinks.Outcome) {
 	count, named := q.batch.count, false
 	c.discardBatch(q)
+	fail := func(i int, err error) {
+		c.results[i] = sinks.Result{Outcome: outcome, Err: q.describe(err)}
+		if errors.Is(err, kerr.InvalidTimestamp) && c.records[i].timestamp != unset {
+			c.results[i] = sinks.Result{Outcome: sinks.Invalid, Err: fmt.Errorf("the property timestamp is out of range for %w", q.describe(err))}
+		}
+	}
 	if code, ok := errors.AsType[*kerr.Error](q.reply.err); ok {
 		for _, culprit := range q.reply.culprits {
 			if place := int(culprit.RelativeOffset); place >= 0 && place < count {
-				c.results[q.pending[place]] = sinks.Result{Outcome: outcome, Err: q.describe(explain(code, culprit.ErrorMessage))}
+				fail(q.pending[place], explain(code, culprit.ErrorMessage))
 				named = true
 			}
 		}
@@ -120,7 +126,7 @@ func (c *call) findCulprits(q *queue, outcome sinks.Outcome) {
 	switch {
 	case named:
 	case count == 1:
-		c.results[q.pending[0]] = sinks.Result{Outcome: outcome, Err: q.describe(q.reply.err)}
+		fail(q.pending[0], q.reply.err)
 	default:
 		q.maxCount = count / 2
 	}

@@ -49,13 +49,15 @@ type line struct {
 	ContentType   string            `json:"content_type,omitempty"`
 	CreatedAt     string            `json:"created_at"`
 	Headers       map[string]string `json:"headers"`
+
+	Properties map[string]json.RawMessage `json:"properties,omitempty"`
 }
 
 func newLine(m *sinks.Message) line {
 	l := line{
 		ID: m.ID, Topic: m.Topic, Exchange: m.Exchange, Type: m.Type, ContentType: m.ContentType,
 		CreatedAt: m.CreatedAt.UTC().Format(time.RFC3339Nano),
-		Headers:   make(map[string]string, len(m.Headers)),
+		Headers:   make(map[string]string, len(m.Headers)), Properties: m.Properties,
 	}
 	if m.HasKey {
 		l.Key = &m.Key
