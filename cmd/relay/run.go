@@ -54,6 +54,7 @@ func run(ctx context.Context) error {
 			return err
 		}
 		c.Sink, c.Logger = traced(sink, d.Sink.Value, c.Destination), log
+		c.BatchSize = d.batchSizeFor(opened[i])
 		configs = append(configs, c)
 	}
 	selection, err := where.selection(&database)

@@ -24,6 +24,7 @@ var sinkKinds = []struct {
 	{"mqtt", cloudevents.MQTTPrefix, func() sinkSettings { return &mqttSettings{} }},
 	{"sqs", cloudevents.KafkaPrefix, func() sinkSettings { return &sqsSettings{} }},
 	{"servicebus", cloudevents.AMQPPrefix, func() sinkSettings { return &serviceBusSettings{} }},
+	{"webhook", cloudevents.HTTPPrefix, func() sinkSettings { return &webhookSettings{} }},
 }
 
 // sinkSettings is a group of variables for config.Load.

@@ -10,6 +10,7 @@ import (
 	"encoding/hex"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"maps"
 	"mime"
 	"net/url"
@@ -29,6 +30,8 @@ const (
 	// AMQPPrefix is the one of the binding's two spellings that the Go SDK reads.
 	AMQPPrefix = "cloudEvents:"
 	MQTTPrefix = ""
+	// HTTPPrefix also has values percent-encoded, as its binding asks.
+	HTTPPrefix = "ce-"
 )
 
 // Config says how messages become events.
@@ -82,13 +85,31 @@ func (c Config) event(m sinks.Message) sinks.Message {
 		return m
 	}
 	m.Headers = slices.DeleteFunc(headers, func(h sinks.Header) bool {
+		if c.Prefix == HTTPPrefix {
+			h.Name = strings.ToLower(h.Name)
+		}
 		name, prefixed := strings.CutPrefix(h.Name, c.Prefix)
 		return prefixed && attributes[name] != ""
 	})
 	for _, name := range slices.Sorted(maps.Keys(attributes)) {
-		m.Headers = append(m.Headers, sinks.Header{Name: c.Prefix + name, Value: attributes[name]})
+		m.Headers = append(m.Headers, sinks.Header{Name: c.Prefix + name, Value: c.encode(attributes[name])})
 	}
 	return m
+}
+
+func (c Config) encode(value string) string {
+	if c.Prefix != HTTPPrefix {
+		return value
+	}
+	var encoded []byte
+	for _, b := range []byte(value) {
+		if b <= ' ' || b > '~' || b == '"' || b == '%' {
+			encoded = fmt.Appendf(encoded, "%%%02X", b)
+		} else {
+			encoded = append(encoded, b)
+		}
+	}
+	return string(encoded)
 }
 
 var writersAttribute = regexp.MustCompile(`^ce_([a-z0-9]+)$`)

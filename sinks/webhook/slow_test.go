@@ -1,0 +1,96 @@
+package webhook
+
+import (
+	"context"
+	"net/http"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/outboxrelay/outbox-relay/internal/testenv/webhooktest"
+	"github.com/outboxrelay/outbox-relay/sinks"
+)
+
+func TestASlowEndpointFitsTheDeadline(t *testing.T) {
+	t.Parallel()
+	for name, once := range map[string]bool{"at least once": false, "at most once": true} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			s, e := pair(t, Config{Concurrency: 4})
+			e.Handle(func(http.ResponseWriter, webhooktest.Request) bool { time.Sleep(time.Second); return false })
+			batch := messages(slices.Repeat([]string{"a"}, 40)...)
+			for i := range batch {
+				batch[i].AtMostOnce = once
+			}
+			// Requests may start for 0.9 s, and then have 4.8.
+			ctx, cancel := context.WithTimeout(t.Context(), 6*time.Second)
+			defer cancel()
+			results := s.Publish(ctx, batch)
+			require.NoError(t, ctx.Err())
+			tried := 4
+			if once {
+				tried = len(batch) // those without a turn would be lost
+			} else {
+				assert.Equal(t, 4, e.Peak())
+				assert.ErrorIs(t, results[4].Err, errNoTurn)
+			}
+			assert.Equal(t, strings.TrimSpace(strings.Repeat("confirmed ", tried)+strings.Repeat("pushed_back ", len(batch)-tried)), outcomes(results))
+			assert.Len(t, e.Requests(), tried)
+		})
+	}
+}
+
+func TestAMessageThatGetsNoAnswerStepsAside(t *testing.T) {
+	t.Parallel()
+	for _, topic := range []string{"hang", "hang up"} {
+		t.Run(topic, func(t *testing.T) {
+			t.Parallel()
+			s, _ := pair(t, Config{Timeout: time.Second})
+			m := messages(topic)[0]
+			assert.Equal(t, "unknown", publish(t, s, m), "it may be an outage")
+			assert.Equal(t, "pushed_back", publish(t, s, m))
+			for _, want := range []string{"pushed_back", "pushed_back", "refused"} {
+				assert.Equal(t, want+" confirmed", publish(t, s, m, messages("a")[0]))
+			}
+		})
+	}
+}
+
+func TestTheLimitFollowsAnEndpointThatQueues(t *testing.T) {
+	t.Parallel()
+	g := newGate(16)
+	// round lets in all that fit, ends them with the answers in turn, and returns their number.
+	round := func(answers ...answer) (n int) {
+		for g.running < int(g.limit) {
+			require.NoError(t, g.enter(t.Context(), time.Now().Add(time.Hour), false))
+			n++
+		}
+		require.ErrorIs(t, g.enter(t.Context(), time.Now().Add(time.Millisecond), false), errNoTurn)
+		began := time.Now()
+		for i := range n {
+			a := answers[min(i, len(answers)-1)]
+			a.began = began
+			g.leave(a)
+		}
+		return n
+	}
+	quick, slow, late := answer{kind: accepted}, answer{kind: accepted, slow: true}, answer{kind: timedOut}
+	assert.Equal(t, []int{16, 16, 7, 3, 1, 1, 2, 4, 8, 16, 16}, []int{
+		round(quick, late), // messages that hang are no sign of a queue
+		round(slow, late), round(late), round(late), round(late),
+		round(quick), round(quick), round(quick), round(quick), round(quick), round(quick),
+	})
+}
+
+func TestTheSuspectsAreBounded(t *testing.T) {
+	t.Parallel()
+	var s Sink
+	for _, m := range messages(make([]string, maxSuspects+1)...) {
+		require.Equal(t, sinks.PushedBack, s.judge(m.ID, failed, time.Now()))
+	}
+	assert.LessOrEqual(t, len(s.history.suspects), maxSuspects)
+}
