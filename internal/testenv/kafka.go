@@ -81,7 +81,14 @@ func (k *Kafka) prepare(ctx context.Context, s *server, controllerPort int, prop
 	if err := s.workspace.writeLines(file, kafkaProperties(s.Addr(), loopback(controllerPort), properties)...); err != nil {
 		return err
 	}
-	s.command = func() *exec.Cmd { return k.java("kafka.Kafka", file) }
+	args := []string{"kafka.Kafka", file}
+	for _, property := range properties {
+		// The broker reads an issuer's keys only from where the JVM allows it to.
+		if keys, ok := strings.CutPrefix(property, "sasl.oauthbearer.jwks.endpoint.url="); ok {
+			args = append([]string{"-Dorg.apache.kafka.sasl.oauthbearer.allowed.urls=" + keys}, args...)
+		}
+	}
+	s.command = func() *exec.Cmd { return k.java(args...) }
 	s.probe = func(ctx context.Context) error { return k.admin(ctx, brokerReady) }
 	return s.workspace.run(ctx, "format", k.java("kafka.tools.StorageTool", "format", "--config", file, "--cluster-id", "b3V0Ym94LXJlbGF5LWRldg"))
 }
