@@ -36,16 +36,19 @@ func TestLoginsStayWithTheirAddress(t *testing.T) {
 		KAFKA_TLS_CERT_FILE=c KAFKA_TLS_KEY_FILE=k KAFKA_TLS_CA_FILE=ca TO_FAR_KAFKA_BROKERS=b:1
 		RABBITMQ_URL=amqps://a RABBITMQ_TLS_CERT_FILE=c RABBITMQ_TLS_KEY_FILE=k TO_FAR_RABBITMQ_URL_FILE=`+file+`
 		MQTT_URL=mqtt://a MQTT_USERNAME=u MQTT_PASSWORD=p MQTT_TLS_CERT_FILE=c MQTT_TLS_KEY_FILE=k TO_FAR_MQTT_URL=mqtt://b
+		NATS_URL=nats://a NATS_USERNAME=u NATS_PASSWORD=p NATS_TOKEN=t NATS_CREDS=c NATS_NKEY=n NATS_TLS_CERT_FILE=c NATS_TLS_KEY_FILE=k TO_FAR_NATS_URL=nats://b
 		SQS_ACCESS_KEY_ID=i SQS_SECRET_ACCESS_KEY=s TO_FAR_SQS_ENDPOINT=http://127.0.0.1:1
 		SERVICEBUS_CONNECTION_STRING=x TO_FAR_SERVICEBUS_NAMESPACE=b`)
 	for name, inherits := range map[string]bool{"near": true, "far": false} {
 		k, r, m, s, b := &kafkaSettings{}, &rabbitMQSettings{}, &mqttSettings{}, &sqsSettings{}, &serviceBusSettings{}
-		_ = config.To(name).Load(k, r, m, s, b) // the certificates do not exist
+		n := &natsSettings{}
+		_ = config.To(name).Load(n, k, r, m, s, b) // the certificates do not exist
 		for _, login := range []interface {
 			Name() string
 			IsSet() bool
 		}{
 			&k.Mechanism, &k.Username, &k.Password, &k.CertFile, &k.KeyFile, &r.CertFile, &r.KeyFile,
+			&n.Username, &n.Password, &n.Token, &n.Creds, &n.NKey, &n.CertFile, &n.KeyFile,
 			&m.Username, &m.Password, &m.CertFile, &m.KeyFile, &s.KeyID, &s.SecretKey, &b.ConnectionString,
 		} {
 			assert.Equal(t, inherits, login.IsSet(), "%s for %s", login.Name(), name)

@@ -33,6 +33,7 @@ func TestImportGraph(t *testing.T) {
 		"sinks/servicebus": {"./sinks$", "./sinks/internal/", "github.com/Azure/", "golang.org/x/"},
 		"sinks/mqtt":       {"./sinks$", "./sinks/internal/", "github.com/eclipse/paho.golang"},
 		"sinks/webhook":    {"./sinks$", "./sinks/internal/", "golang.org/x/"},
+		"sinks/nats":       {"./sinks$", "./sinks/internal/", "github.com/nats-io/"},
 		"sinks/stdout":     {"./sinks$"},
 		"sinks/rabbitmq":   {"./sinks$", "./sinks/internal/", "github.com/rabbitmq/amqp091-go", "golang.org/x/"},
 		"sinks/kafka":      {"./sinks$", "./sinks/internal/", "./internal/wait$", "./internal/kafkaauth$", "./internal/remedy$", "github.com/twmb/franz-go", "golang.org/x/"},

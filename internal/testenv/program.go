@@ -51,6 +51,7 @@ var needs = map[string][]program{
 	"kafka":     {pgrepProgram, javaProgram},
 	"mosquitto": {pgrepProgram, mosquittoProgram},
 	"moto":      {pgrepProgram, pythonProgram},
+	"nats":      {pgrepProgram, natsProgram},
 	"redis":     {pgrepProgram, redisProgram},
 }
 

@@ -27,6 +27,7 @@ import (
 // What each protocol binding puts before an attribute's name in binary mode.
 const (
 	KafkaPrefix = "ce_"
+	NATSPrefix  = "ce-"
 	// AMQPPrefix is the one of the binding's two spellings that the Go SDK reads.
 	AMQPPrefix = "cloudEvents:"
 	MQTTPrefix = ""
