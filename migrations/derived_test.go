@@ -12,7 +12,8 @@ import (
 // wrongRows counts the rows whose lane or size is not what the first release would generate.
 const wrongRows = `SELECT count(*) FROM outbox.messages
 	WHERE lane <> coalesce(hashtext(key), lane) & 31
-	   OR size <> coalesce(octet_length(payload), octet_length(payload_binary), 0) + coalesce(octet_length(headers::text), 0)`
+	   OR size <> coalesce(octet_length(payload), octet_length(payload_binary), 0) + coalesce(octet_length(headers::text), 0)
+	              + coalesce(octet_length(properties::text), 0)`
 
 // everyShape inserts a row for each mix of set and unset columns.
 const everyShape = `INSERT INTO outbox.messages (topic, key, payload, payload_binary, headers, deliver_at)

@@ -77,7 +77,7 @@ func TestARepeatOfAnErasedMessageAddsNothingForAnyWriter(t *testing.T) {
 	for _, role := range []string{"origin", "replica"} {
 		owner.exec(`SET session_replication_role = ` + role)
 		for _, change := range []string{`status = 'pending'`, `status = 'scheduled'`, `status = 'retrying'`, `status = 'held'`, `status = 'dead'`,
-			`erased_at = NULL`, `expires_at = NULL`, `payload = 'p'`, `key = 'k'`} {
+			`erased_at = NULL`, `expires_at = NULL`, `payload = 'p'`, `key = 'k'`, `properties = '{}'`} {
 			requireRefused(t, owner.try(`UPDATE outbox.messages SET `+change), "23514", id+" was erased")
 		}
 	}

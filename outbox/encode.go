@@ -20,8 +20,8 @@ const (
 )
 
 // statement takes a JSON array of rows as bytea, the one type that every driver
-// and client encoding passes on alike. Its text varies only by schema, so it takes
-// one place in a statement cache. Volatile functions run in ORDER BY order.
+// and client encoding passes on alike. Its text barely varies, so it takes
+// little room in a statement cache. Volatile functions run in ORDER BY order.
 //
 // A database in another encoding cannot hold all text, so there only ASCII
 // goes to the payload column.
@@ -38,17 +38,26 @@ SELECT array_to_string(ARRAY(
 	FROM ROWS FROM (json_to_recordset(convert_from($1::bytea, 'UTF8')::json) AS (
 		topic text, key text, headers jsonb, payload text, is_text boolean, is_ascii boolean,
 		type text, content_type text, id uuid, destination text, exchange text,
-		deliver_at timestamptz, expires_at timestamptz, dedup_key text, lock_key boolean
+		deliver_at timestamptz, expires_at timestamptz, dedup_key text, lock_key boolean, properties jsonb
 	)) WITH ORDINALITY AS m,
 	LATERAL (SELECT m.is_text AND (m.is_ascii OR getdatabaseencoding() = 'UTF8')) AS p (as_text)
 	ORDER BY m.ordinality
 ), ',')`
+
+// statementFor names the properties only if there are some, since an outbox of the first release takes none.
+func statementFor(messages []Message) string {
+	if !slices.ContainsFunc(messages, func(m Message) bool { return len(m.Properties) > 0 }) {
+		return statement
+	}
+	return strings.Replace(statement, "m.lock_key)", "m.lock_key, properties => m.properties)", 1)
+}
 
 // row is a Message as statement reads it. What is left out becomes NULL.
 type row struct {
 	Topic       string            `json:"topic"`
 	Key         string            `json:"key,omitempty"`
 	Headers     map[string]string `json:"headers,omitempty"`
+	Properties  map[string]any    `json:"properties,omitempty"`
 	Payload     []byte            `json:"payload"`
 	IsText      bool              `json:"is_text"`
 	IsASCII     bool              `json:"is_ascii"`
@@ -69,7 +78,7 @@ func encodeChunk(messages []Message) (rows []byte, count int, err error) {
 	for count < min(len(messages), chunkMessages) && len(rows) < chunkBytes {
 		m := messages[count]
 		encoded, err := json.Marshal(row{
-			Topic: m.Topic, Key: m.Key, Headers: m.Headers,
+			Topic: m.Topic, Key: m.Key, Headers: m.Headers, Properties: m.Properties,
 			Payload: m.Payload, IsText: isText(string(m.Payload)), IsASCII: utf8.RuneCount(m.Payload) == len(m.Payload),
 			Type: m.Type, ContentType: m.ContentType,
 			ID: m.ID, Destination: m.Destination, Exchange: m.Exchange,
@@ -101,6 +110,17 @@ func (m Message) checkText() error {
 	for name, value := range m.Headers {
 		if !isText(name) || !isText(value) {
 			return fmt.Errorf("header %.100q %s", name, rule)
+		}
+	}
+	for name, value := range m.Properties {
+		encoded, err := json.Marshal(value)
+		if err != nil {
+			return fmt.Errorf("property %.100q: %w", name, err)
+		}
+		// The encoder writes these escapes for nothing else.
+		escapes := strings.ReplaceAll(string(encoded), `\\`, "")
+		if strings.Contains(escapes, `\ufffd`) || strings.Contains(escapes, `\u0000`) {
+			return fmt.Errorf("property %.100q %s", name, rule)
 		}
 	}
 	return nil

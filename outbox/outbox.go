@@ -35,6 +35,10 @@ type Message struct {
 	// Headers pass unchanged, except "outbox-*", and "id" on brokers where it carries the message's id.
 	// Without a "traceparent", they gain that of the context's OpenTelemetry span.
 	Headers map[string]string
+	// Properties are those of one broker, by their names in docs/producing.md, such as
+	// "reply_to" or "partition". They are stored as JSON, so a time.Time suits
+	// "timestamp" and a []byte "key_base64".
+	Properties map[string]any
 
 	// ID is a UUID. The default is a new, time-ordered one.
 	ID string
@@ -104,7 +108,7 @@ func (s Schema) enqueue(messages []Message, query func(sql string, rows []byte) 
 	if err := pgschema.Check(schema); err != nil {
 		return nil, fmt.Errorf("outbox: %w", err)
 	}
-	bound := pgschema.Binder(schema)(statement)
+	bound := pgschema.Binder(schema)(statementFor(messages))
 	for i, m := range messages {
 		if err := m.checkText(); err != nil {
 			return nil, fmt.Errorf("outbox: message %d of %d: %w", i+1, len(messages), err)

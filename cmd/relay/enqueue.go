@@ -2,12 +2,14 @@ package main
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"slices"
 	"strings"
 	"time"
+	"unicode/utf8"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/spf13/cobra"
@@ -19,10 +21,11 @@ import (
 
 func enqueueCommand() *cobra.Command {
 	var (
-		message   outbox.Message
-		headers   []string
-		payload   string
-		tombstone bool
+		message    outbox.Message
+		headers    []string
+		properties string
+		payload    string
+		tombstone  bool
 	)
 	cmd := &cobra.Command{
 		Use:     "enqueue --topic TOPIC",
@@ -35,6 +38,9 @@ func enqueueCommand() *cobra.Command {
 				return err
 			}
 			if message.Headers, err = parseHeaders(headers); err != nil {
+				return err
+			}
+			if message.Properties, err = parseProperties(properties); err != nil {
 				return err
 			}
 			switch {
@@ -56,6 +62,7 @@ func enqueueCommand() *cobra.Command {
 	flags.StringVar(&payload, "payload", "", "the body")
 	flags.BoolVar(&tombstone, "tombstone", false, "send no body")
 	flags.StringArrayVar(&headers, "header", nil, "a header as `name=value`; repeat it for more")
+	flags.StringVar(&properties, "properties", "", "the broker's properties, as a `JSON` object such as {\"priority\": 5}")
 	flags.StringVar(&message.Type, "type", "", "the kind of event")
 	flags.StringVar(&message.ContentType, "content-type", "", "the body's format")
 	flags.StringVar(&message.Destination, "destination", "", "which relays send it "+ownDestinationHelp)
@@ -77,6 +84,19 @@ func parseHeaders(texts []string) (map[string]string, error) {
 		headers[name] = value
 	}
 	return headers, nil
+}
+
+// parseProperties leaves the keys for the database to check, and numbers as they were written.
+func parseProperties(text string) (properties map[string]any, err error) {
+	if text = strings.TrimSpace(strings.TrimPrefix(text, "\ufeff")); text == "" {
+		return nil, nil
+	}
+	decoder := json.NewDecoder(strings.NewReader(text))
+	decoder.UseNumber()
+	if !utf8.ValidString(text) || !json.Valid([]byte(text)) || decoder.Decode(&properties) != nil {
+		return nil, fmt.Errorf(`--properties %.60q: expected a JSON object, such as '{"priority": 5}'`, text)
+	}
+	return properties, nil
 }
 
 func readPayload(stdin io.Reader) ([]byte, error) {

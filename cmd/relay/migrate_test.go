@@ -41,8 +41,14 @@ func TestMigrateGoesOnPastOutboxesThatFail(t *testing.T) {
 	url := schematest.Add(t, testenv.SharedPostgres(t).NewDatabase(t), "t_locked", "t_old")
 	name := databaseOf(url)
 	for _, schema := range []string{"t_locked", "t_old"} {
-		mustQuery(t, url, strings.ReplaceAll(`ALTER TABLE $s.messages DROP erased_at CASCADE; DELETE FROM $s.schema_migrations WHERE version > 4;
-			ALTER TABLE $s.schema_migrations ALTER version SET DEFAULT 4`, "$s", schema))
+		mustQuery(t, url, strings.ReplaceAll(`DO $$ DECLARE f record; BEGIN
+				FOR f IN SELECT oid::regprocedure AS name, proname FROM pg_proc
+					WHERE pronamespace = '$s'::regnamespace AND proname LIKE 'enqueue%' ORDER BY oid DESC
+				LOOP
+					EXECUTE format(CASE f.proname WHEN 'enqueue' THEN 'DROP FUNCTION %s' ELSE 'ALTER FUNCTION %s RENAME TO enqueue' END, f.name);
+				END LOOP;
+			END $$;
+			DELETE FROM $s.schema_migrations WHERE version > 5; ALTER TABLE $s.schema_migrations ALTER version SET DEFAULT 5`, "$s", schema))
 	}
 	mustQuery(t, url, `CREATE SCHEMA t_empty; CREATE SCHEMA chat; CREATE TABLE chat.messages ()`)
 	holder := session(t, url)
@@ -55,10 +61,10 @@ func TestMigrateGoesOnPastOutboxesThatFail(t *testing.T) {
 
 	p := start(t, "migrate", "RELAY_DATABASE_URL="+url, "RELAY_SCHEMA=t_*, chat, z new, typo*", "RELAY_DATABASES=gone,"+name, "RELAY_MAX_CONNECTIONS=2")
 	eventually(t, "trying again", p.stderr.String)
-	assert.Contains(t, p.stdout.String(), name+"/t_old: Applied outbox/0005_erasure.sql")
+	assert.Contains(t, p.stdout.String(), name+"/t_old: Applied outbox/0006_enqueue.sql")
 	assert.Contains(t, p.stdout.String(), name+"/z new: Applied outbox/0001_outbox.sql")
 	require.NoError(t, holder.Close(t.Context()))
-	assert.Contains(t, p.exits(1).stdout.String(), name+"/t_locked: Applied outbox/0005_erasure.sql\nOutboxes up to date: 3 of 5.\n")
+	assert.Contains(t, p.exits(1).stdout.String(), name+"/t_locked: Applied outbox/0006_enqueue.sql\nOutboxes up to date: 3 of 5.\n")
 	assert.Regexp(t, `these are left:\n  gone/\*: .*does not exist\n  \w+/chat: .*already has messages.*\n$`, p.stderr.String())
 	assert.Empty(t, mustQuery(t, url, `SELECT to_regclass('t_empty.messages')`))
 

@@ -74,7 +74,7 @@ func traceCommand() *cobra.Command {
 			consumerErr := s.askConsumers(cmd.Context(), &settings.ConsumerURL)
 			if !withBody {
 				for i := range s.Messages {
-					s.Messages[i].Body, s.Messages[i].Headers = nil, nil
+					s.Messages[i].Body, s.Messages[i].Headers, s.Messages[i].Properties = nil, nil, nil
 				}
 			}
 			err = cmp.Or(report(cmd, s, func(w io.Writer, s story) { s.print(w, withBody) }), consumerErr, attentionIf(len(s.Unread) > 0))
@@ -85,7 +85,7 @@ func traceCommand() *cobra.Command {
 		},
 	}
 	cmd.Flags().StringVar(&destination, "destination", "", "only this destination")
-	cmd.Flags().BoolVar(&withBody, "body", false, "also show the headers, and the first 64 KiB of the body")
+	cmd.Flags().BoolVar(&withBody, "body", false, "also show the headers, the properties, and the first 64 KiB of the body")
 	return cmd
 }
 
@@ -231,6 +231,7 @@ func printTrace(w io.Writer, t *admin.Trace, withBody bool) {
 	}
 	if withBody {
 		fact("Headers", string(t.Headers))
+		fact("Properties", string(t.Properties))
 	}
 	facts.Flush()
 	printTimeline(w, t.Timeline)

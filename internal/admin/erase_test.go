@@ -46,8 +46,8 @@ func TestErasingAKeyLeavesNothingOfItInAnyStatusDestinationOrEra(t *testing.T) {
 	t.Parallel()
 	r, key := newRig(t), "jane-4"
 	for _, destination := range []string{"default", "audit"} {
-		r.exec(`INSERT INTO outbox.messages (destination, status, key, topic, exchange, type, content_type, payload, headers, last_error, failures, sent_at)
-			SELECT $2, s, $3::text, 'users/' || $3, 'jane', 'jane', 'jane', 'jane', '{"jane": 1}', 'jane', '[{"error": "jane"}]', CASE s WHEN 'sent' THEN now() END
+		r.exec(`INSERT INTO outbox.messages (destination, status, key, topic, exchange, type, content_type, payload, headers, properties, last_error, failures, sent_at)
+			SELECT $2, s, $3::text, 'users/' || $3, 'jane', 'jane', 'jane', 'jane', '{"jane": 1}', '{"app_id": "jane"}', 'jane', '[{"error": "jane"}]', CASE s WHEN 'sent' THEN now() END
 			FROM unnest($1::text[]) s`, Statuses, destination, key)
 		r.exec(`SELECT setval('outbox.messages_seq_seq', nextval('outbox.messages_seq_seq') + 3000000)`)
 	}

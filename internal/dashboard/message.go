@@ -22,6 +22,7 @@ type header struct{ Name, Value string }
 type content struct {
 	HeaderList     []header
 	HeadersLeftOut int
+	PropertyList   []header
 	Shown          body
 	Tombstone      bool
 }
@@ -50,6 +51,7 @@ func (d *Dashboard) message(r *request) (view, error) {
 	}
 	t := traces[0]
 	page := messagePage{Trace: t, content: showContent(t.Headers, t.Body, t.BodyBytes)}
+	page.PropertyList, _ = listHeaders(t.Properties)
 	page.CanRetry = slices.Contains([]string{"dead", "retrying"}, t.Message.Status)
 	page.CanDiscard = slices.Contains(outboxdb.Unfinished, t.Message.Status)
 	return view{Template: "message", Title: "Message " + t.Message.ID, Data: page}, nil

@@ -14,7 +14,7 @@ func TestMarkupAndEscapeCodesStayText(t *testing.T) {
 	id := r.addNasty()
 	r.unready.Store(new(nasty))
 	for path, times := range map[string]int{
-		"": 1, "dead": 2, "blocked": 2, "messages": 4, "search?q=" + url.QueryEscape(nasty): 5, "discard?id=" + id: 3, "message?id=" + id: 9,
+		"": 1, "dead": 2, "blocked": 2, "messages": 4, "search?q=" + url.QueryEscape(nasty): 5, "discard?id=" + id: 3, "message?id=" + id: 10,
 	} {
 		p := r.get(path)
 		assert.Equal(t, http.StatusOK, p.status, path)
@@ -27,7 +27,7 @@ func TestMarkupAndEscapeCodesStayText(t *testing.T) {
 	// The reason survives its trip through a link and a form.
 	r.confirm(r.get(r.get("dead").find(t, `href="(discard\?status=dead&reason[^"]*)"`)), nasty)
 	assert.Equal(t, "discarded pending", r.statuses())
-	assert.Equal(t, 10, strings.Count(r.get("message?id="+id).text(), nastyShown))
+	assert.Equal(t, 11, strings.Count(r.get("message?id="+id).text(), nastyShown))
 }
 
 func TestBulkActionsChangeWhatWasPreviewed(t *testing.T) {

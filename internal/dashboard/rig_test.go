@@ -149,8 +149,8 @@ func (r *rig) add(status, key, lastError string) (id string) {
 
 // addNasty adds a dead message with nasty in every field, and one that it holds.
 func (r *rig) addNasty() (id string) {
-	id = r.value(`INSERT INTO outbox.messages (status, topic, exchange, key, type, content_type, payload, headers, last_error, failures)
-		VALUES ('dead', $1::text, $1, $1, $1, $1, $1, jsonb_build_object($1, $1), $1,
+	id = r.value(`INSERT INTO outbox.messages (status, topic, exchange, key, type, content_type, payload, headers, properties, last_error, failures)
+		VALUES ('dead', $1::text, $1, $1, $1, $1, $1, jsonb_build_object($1, $1), jsonb_build_object('reply_to', $1), $1,
 		        jsonb_build_array(jsonb_build_object('at', now(), 'outcome', 'refused', 'error', $1))) RETURNING id`, nasty)
 	r.add("held", nasty, "")
 	return id

@@ -100,7 +100,7 @@ func (s Store) EachNote(ctx context.Context, fn func(Note)) error {
 
 // eraserGrants are those of docs/schema.md.
 var eraserGrants = slices.Concat(operatorGrants, []string{
-	`UPDATE (topic, exchange, key, payload, payload_binary, type, content_type, headers, size, last_error, failures, expires_at, erased_at) ON outbox.messages`,
+	`UPDATE (topic, exchange, key, payload, payload_binary, type, content_type, headers, properties, size, last_error, failures, expires_at, erased_at) ON outbox.messages`,
 	`UPDATE (reason, selection) ON outbox.actions`,
 })
 
@@ -149,7 +149,7 @@ func (e *Erasure) Erase(ctx context.Context, messages []Erasable) (found map[uui
 		var m Erasable
 		eachRow(b.Queue(`SELECT `+erasableColumns+these+` FOR UPDATE`, destination, ids), m.fields(), func() { found[m.ID] = m })
 		b.Queue(eraseSQL, destination, ids, e.actions[destination])
-		oneRow(b.Queue(`SELECT count(*)`+these+` AND (erased_at IS NULL OR num_nonnulls(key, payload, payload_binary, headers) > 0)`,
+		oneRow(b.Queue(`SELECT count(*)`+these+` AND (erased_at IS NULL OR num_nonnulls(key, payload, payload_binary, headers, properties) > 0)`,
 			destination, ids), &left)
 		e.store.db.ring(b)
 	})

@@ -85,7 +85,7 @@ var afterReadSQL = `SELECT ` + statement("last_seq") + `,
 	FROM outbox.messages_seq_seq`
 
 const readLargeSQL = `
-	SELECT r.i, m.payload, m.payload_binary, m.headers::text
+	SELECT r.i, m.payload, m.payload_binary, m.headers::text, m.properties::text
 	FROM unnest($1::tid[], $2::bigint[], $3::int[]) r (place, seq, i), outbox.messages m
 	WHERE m.ctid = r.place AND m.seq = r.seq`
 
@@ -121,7 +121,7 @@ func (db *DB) newReader(limits Limits, runs int) *reader {
 	s := &r.scanned
 	r.columns = []any{
 		&s.place, &s.id, &s.Seq, &s.Lane, &s.Topic, &s.exchange, &s.key, &s.kind, &s.contentType, &s.createdAt, &s.dueAt,
-		&s.Expired, &s.Attempts, &s.Pushbacks, &s.Replays, &s.size, &s.Body, &s.binary, &s.RawHeaders,
+		&s.Expired, &s.Attempts, &s.Pushbacks, &s.Replays, &s.size, &s.Body, &s.binary, &s.RawHeaders, &s.RawProperties,
 	}
 	return r
 }
@@ -205,11 +205,11 @@ func (r *reader) queueLarge(b *pgx.Batch) {
 		s = &r.scanned
 	)
 	places, seqs := locate(r.Rows, r.large)
-	eachRow(b.Queue(readLargeSQL, places, seqs, slices.Clone(r.large)), []any{&i, &s.Body, &s.binary, &s.RawHeaders}, func() {
+	eachRow(b.Queue(readLargeSQL, places, seqs, slices.Clone(r.large)), []any{&i, &s.Body, &s.binary, &s.RawHeaders, &s.RawProperties}, func() {
 		if s.binary != nil {
 			s.Body = s.binary
 		}
-		r.Rows[i].Body, r.Rows[i].RawHeaders = s.Body, s.RawHeaders
+		r.Rows[i].Body, r.Rows[i].RawHeaders, r.Rows[i].RawProperties = s.Body, s.RawHeaders, s.RawProperties
 		r.large = r.large[1:] // only their number matters from here on
 	})
 }

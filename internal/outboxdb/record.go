@@ -18,6 +18,7 @@ type Record struct {
 	Type        string          `json:"type"`
 	ContentType string          `json:"content_type"`
 	Headers     json.RawMessage `json:"headers"` // an object, or nil
+	Properties  json.RawMessage `json:"properties,omitempty"`
 	// Body is the first MaxBody bytes, or nil for a tombstone. Text may be cut within a character.
 	Body      []byte `json:"body_base64"`
 	BodyBytes int    `json:"body_bytes"`
@@ -41,7 +42,7 @@ type Past struct {
 
 // substr reads only the start of a large value. It counts text in characters.
 const recordSQL = `
-	SELECT ` + messageColumns + `, coalesce(exchange, ''), coalesce(type, ''), coalesce(content_type, ''), headers::text,
+	SELECT ` + messageColumns + `, coalesce(exchange, ''), coalesce(type, ''), coalesce(content_type, ''), headers::text, properties::text,
 	       substr(coalesce(substr(payload_binary, 1, $3), convert_to(substr(payload, 1, $3), 'UTF8')), 1, $3),
 	       coalesce(octet_length(payload), octet_length(payload_binary), 0), payload_binary IS NOT NULL,
 	       now(), first_sent_at, next_attempt_at, route_deadline, failures::text, array_remove(action_ids, NULL)
@@ -61,7 +62,8 @@ func (s Store) Records(ctx context.Context, id, destination string) ([]Record, e
 	err = s.read(ctx, func(b *pgx.Batch) {
 		var r Record
 		eachRow(b.Queue(recordSQL, id, destination, MaxBody, maxDestinations), append(r.Message.fields(),
-			&r.Exchange, &r.Type, &r.ContentType, (*[]byte)(&r.Headers), &r.Body, &r.BodyBytes, &r.Binary, instant{&r.Now},
+			&r.Exchange, &r.Type, &r.ContentType, (*[]byte)(&r.Headers), (*[]byte)(&r.Properties),
+			&r.Body, &r.BodyBytes, &r.Binary, instant{&r.Now},
 			instant{&r.FirstSentAt}, instant{&r.NextAttemptAt}, instant{&r.RouteDeadline}, &r.Failures, &r.actionIDs,
 		), func() { records = append(records, r) })
 	})

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
@@ -40,5 +41,20 @@ func TestOnlyRefusalsCostAttempts(t *testing.T) {
 			c.want.Outcome = c.outcome
 		}
 		assert.Equal(t, c.want, policy.judge(&c.row, sinks.Result{Outcome: c.outcome}), "%s", c.outcome)
+	}
+}
+
+func TestAKeyIsPipelinedOnlyWithinOnePartition(t *testing.T) {
+	var rows []Row
+	for i, properties := range []string{
+		``, `{"timestamp": 1}`, `{"partition": 1}`, `{"partition": 1, "timestamp": 2}`, `{"partition": 2}`,
+		`{"key_base64": "AA=="}`, `{"key_base64": "AQ=="}`, ``,
+	} {
+		rows = append(rows, Row{Message: sinks.Message{HasKey: true}, Seq: int64(i + 1), RawProperties: []byte(properties)})
+	}
+	batch := NewBatch(Policy{Pipeline: true}, rows, nil)
+	for _, want := range [][]int{{0, 1}, {2, 3}, {4}, {5}, {6}, {7}} {
+		require.Equal(t, want, batch.Wave())
+		batch.Record(want, []sinks.Result{{Outcome: sinks.Confirmed}, {Outcome: sinks.Confirmed}})
 	}
 }

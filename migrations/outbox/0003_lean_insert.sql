@@ -1,6 +1,7 @@
 -- Postgres prepares a table's checks, generated columns, defaults and trigger
 -- conditions anew for every statement. This gives their work to the function
--- admit, which needs less for it. No row is read or rewritten.
+-- admit, which needs less for it, and adds the column properties, which admit
+-- checks. No row is read or rewritten.
 
 -- The factor puts the milliseconds into the first six bytes. 112 is version 7.
 CREATE OR REPLACE FUNCTION outbox.uuid_v7() RETURNS uuid
@@ -21,15 +22,15 @@ RETURN encode(set_byte(overlay(
 CREATE OR REPLACE FUNCTION outbox.admit() RETURNS trigger
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    -- A shortcut for a row of only a topic, a key and a payload. The six bytes are
-    -- two characters in UTF-8 alone: a test of the encoding that the planner does once.
-    IF num_nonnulls(NEW.id, NEW.exchange, NEW.payload_binary, NEW.type, NEW.content_type,
-                    NEW.headers, NEW.deliver_at, NEW.lane, NEW.size) = 0 THEN
-        IF octet_length(NEW.topic || NEW.key) + octet_length(NEW.payload) / 32768 <= 1024
-            AND NEW.topic <> '' AND NEW.destination = 'default' AND NEW.status = 'pending'
+    -- A shortcut for a row of only a topic, a key, a payload and perhaps an id. The six bytes
+    -- are two characters in UTF-8 alone: a test of the encoding that the planner does once.
+    IF num_nonnulls(NEW.exchange, NEW.payload_binary, NEW.type, NEW.content_type,
+                    NEW.headers, NEW.properties, NEW.deliver_at, NEW.lane, NEW.size) = 0 THEN
+        IF octet_length(nullif(NEW.topic, '') || NEW.key) + octet_length(NEW.payload) / 32768 <= 1024
+            AND NEW.destination = 'default' AND NEW.status = 'pending'
             AND length(E'\xe3\xa1\xa1\xe3\xa1\xa1') = 2 AND pg_try_advisory_xact_lock_shared(1869968482, 1)
         THEN
-            NEW.id := outbox.uuid_v7();
+            NEW.id := coalesce(NEW.id, outbox.uuid_v7());
             NEW.lane := hashtext(NEW.key) & 31;
             NEW.size := octet_length(NEW.payload);
             RETURN NEW;
@@ -44,13 +45,16 @@ BEGIN
         IF (NEW.topic <> '' AND NEW.destination <> '' AND NEW.status = 'pending' AND size <= 1048576
             AND greatest(octet_length(NEW.destination), octet_length(NEW.topic), octet_length(NEW.exchange),
                          octet_length(NEW.key), octet_length(NEW.type), octet_length(NEW.content_type)) <= 255
-            AND num_nonnulls(NEW.deliver_at, NEW.lane, NEW.size) = 0 AND (NEW.payload IS NULL OR NEW.payload_binary IS NULL)
+            AND num_nonnulls(NEW.properties, NEW.deliver_at, NEW.lane, NEW.size) = 0
+            AND (NEW.payload IS NULL OR NEW.payload_binary IS NULL)
             AND coalesce(jsonb_typeof(NEW.headers), 'object') = 'object' AND length(E'\xe3\xa1\xa1\xe3\xa1\xa1') = 2) IS NOT TRUE
         THEN
             IF NEW.status <> ALL ('{pending,scheduled,retrying,held,dead,sent,discarded,expired,unconfirmed}') THEN
                 RAISE EXCEPTION 'outbox: % is not a status', quote_literal(NEW.status)
                     USING ERRCODE = 'check_violation', COLUMN = 'status';
             END IF;
+
+            size := size + coalesce(octet_length(NEW.properties::text), 0);
 
             -- Replication and restores bring rows that were admitted elsewhere.
             IF current_setting('session_replication_role') <> 'replica' AND NOT EXISTS (
@@ -69,6 +73,25 @@ BEGIN
                 IF NEW.headers = 'null' THEN
                     NEW.headers := NULL;
                     size := size - length('null');
+                END IF;
+
+                IF NEW.properties = 'null' THEN
+                    NEW.properties := NULL;
+                    size := size - length('null');
+                ELSIF jsonb_typeof(NEW.properties) <> 'object' THEN
+                    RAISE EXCEPTION 'outbox: properties must be a JSON object, not %', jsonb_typeof(NEW.properties)
+                        USING ERRCODE = 'check_violation', COLUMN = 'properties';
+                ELSIF NEW.properties IS NOT NULL THEN
+                    DECLARE
+                        known text[] := '{correlation_id,reply_to,priority,expiration_ms,content_encoding,app_id,headers,partition,timestamp,key_base64}';
+                    BEGIN
+                        IF NEW.properties - known <> '{}' THEN
+                            RAISE EXCEPTION 'outbox: properties has the unknown key %',
+                                (SELECT to_json(left(min(name), 100)) FROM jsonb_object_keys(NEW.properties - known) name)
+                                USING ERRCODE = 'check_violation', COLUMN = 'properties',
+                                      HINT = 'The keys are ' || array_to_string(known, ', ') || '.';
+                        END IF;
+                    END;
                 END IF;
 
                 IF coalesce(NEW.topic, '') = '' THEN
@@ -92,6 +115,7 @@ BEGIN
                             outbox.refuse_size('type', octet_length(NEW.type), 1024),
                             outbox.refuse_size('content_type', octet_length(NEW.content_type), 1024),
                             outbox.refuse_size('headers', octet_length(NEW.headers::text), 1048576),
+                            outbox.refuse_size('properties', octet_length(NEW.properties::text), 1048576),
                             outbox.refuse_size('payload', octet_length(NEW.payload), 67108864),
                             outbox.refuse_size('payload_binary', octet_length(NEW.payload_binary), 67108864);
                 END IF;
@@ -99,7 +123,7 @@ BEGIN
                 -- Text that has no UTF-8 form would fail every read of its lane.
                 IF getdatabaseencoding() <> 'UTF8' THEN
                     PERFORM convert_to(concat_ws(' ', NEW.destination, NEW.topic, NEW.exchange, NEW.key, NEW.payload,
-                                                 NEW.type, NEW.content_type, NEW.headers), 'UTF8');
+                                                 NEW.type, NEW.content_type, NEW.headers, NEW.properties), 'UTF8');
                 END IF;
 
                 -- A dumped row that had come due keeps its place.
@@ -135,7 +159,7 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     true_lane smallint := coalesce(hashtext(NEW.key), NEW.lane) & 31;
     true_size integer := coalesce(octet_length(NEW.payload), octet_length(NEW.payload_binary), 0)
-                         + coalesce(octet_length(NEW.headers::text), 0);
+                         + coalesce(octet_length(NEW.headers::text), 0) + coalesce(octet_length(NEW.properties::text), 0);
 BEGIN
     IF (NEW.lane NOT IN (OLD.lane, true_lane) OR NEW.size NOT IN (OLD.size, true_size))
         AND current_setting('session_replication_role') <> 'replica'
@@ -186,6 +210,7 @@ BEGIN
         ALTER lane DROP EXPRESSION,
         ALTER size DROP EXPRESSION,
         DROP CONSTRAINT messages_status_check,
+        ADD properties jsonb,
         ADD route_deadline timestamptz;
     COMMENT ON COLUMN outbox.messages.route_deadline IS
         'Set while a row waits for its missing route, to when its attempts would run out.';
@@ -213,7 +238,7 @@ BEGIN
     END IF;
 
     -- A BEFORE trigger would make every mark lock its row first.
-    CREATE TRIGGER derive AFTER UPDATE OF key, payload, payload_binary, headers, lane, size ON outbox.messages
+    CREATE TRIGGER derive AFTER UPDATE OF key, payload, payload_binary, headers, properties, lane, size ON outbox.messages
         FOR EACH ROW EXECUTE FUNCTION outbox.derive();
     CREATE OR REPLACE TRIGGER revive AFTER UPDATE OF status ON outbox.messages
         FOR EACH ROW WHEN (NEW.status <> ALL ('{sent,held,retrying,unconfirmed,dead,expired,discarded,scheduled}')

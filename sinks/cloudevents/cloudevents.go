@@ -75,8 +75,8 @@ func (c Config) event(m sinks.Message) sinks.Message {
 		return m // the writer has made the event itself
 	}
 	attributes, headers := c.attributes(&m)
-	// A tombstone has to stay one, which only binary mode allows.
-	if c.Structured && m.Body != nil {
+	// A tombstone has to stay one, and a content encoding true, which only binary mode allows.
+	if c.Structured && m.Body != nil && !c.sendsEncoding(&m) {
 		m.Body, m.ContentType = envelope(attributes, m.ContentType, m.Body), envelopeType
 		digest := sha256.Sum256(m.Body)
 		if i := slices.IndexFunc(headers, func(h sinks.Header) bool { return h.Name == sinks.HeaderSHA256 }); i >= 0 {
@@ -111,6 +111,12 @@ func (c Config) encode(value string) string {
 		}
 	}
 	return string(encoded)
+}
+
+// sendsEncoding reports whether the message names an encoding, such as gzip, that an envelope would not have.
+func (c Config) sendsEncoding(m *sinks.Message) bool {
+	encoding, given := m.Properties["content_encoding"]
+	return given && c.Prefix == AMQPPrefix && !bytes.EqualFold(encoding, []byte(`"utf-8"`))
 }
 
 var writersAttribute = regexp.MustCompile(`^ce_([a-z0-9]+)$`)

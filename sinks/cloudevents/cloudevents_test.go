@@ -2,6 +2,7 @@ package cloudevents
 
 import (
 	"crypto/sha256"
+	"encoding/json"
 	"fmt"
 	"testing"
 	"time"
@@ -84,5 +85,13 @@ func TestTheSourceMustBeAURI(t *testing.T) {
 	for _, source := range []string{"", "my shop", "%zz"} {
 		_, err := Wrap(nil, Config{Source: source})
 		assert.Error(t, err, source)
+	}
+}
+
+func TestABodyWithAContentEncodingGetsNoEnvelope(t *testing.T) {
+	for encoding, contentType := range map[string]string{`"gzip"`: "", `"UTF-8"`: envelopeType} {
+		m := sinks.Message{Body: []byte("body"), Properties: map[string]json.RawMessage{"content_encoding": []byte(encoding)}}
+		assert.Equal(t, contentType, convert(Config{Structured: true, Prefix: AMQPPrefix}, m).ContentType)
+		assert.Equal(t, envelopeType, convert(Config{Structured: true, Prefix: KafkaPrefix}, m).ContentType)
 	}
 }

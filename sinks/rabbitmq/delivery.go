@@ -53,7 +53,12 @@ func newDelivery(ctx context.Context, s *Sink, batch []sinks.Message) *delivery 
 	for i := range batch {
 		m := &batch[i]
 		d.todo[i] = flight{message: m, result: &d.results[i], route: s.routeOf(m), mandatory: !s.unrouted.match(m.Topic)}
+		var err error
+		if d.todo[i].properties, err = propertiesOf(m); err != nil {
+			d.results[i] = sinks.Result{Outcome: sinks.Invalid, Err: err}
+		}
 	}
+	d.todo = slices.DeleteFunc(d.todo, flight.decided)
 	return d
 }
 
@@ -97,7 +102,7 @@ func (d *delivery) connect(ctx context.Context, source func(context.Context) (*l
 		return err
 	}
 	for _, f := range d.todo {
-		if err := check(f.message, d.link.conn.Config.FrameSize); err != nil && !f.decided() {
+		if err := check(f.message, f.properties, d.link.conn.Config.FrameSize); err != nil && !f.decided() {
 			*f.result = sinks.Result{Outcome: sinks.Invalid, Err: err}
 		}
 	}

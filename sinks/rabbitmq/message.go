@@ -29,7 +29,7 @@ func (s *Sink) routeOf(m *sinks.Message) route {
 }
 
 // publishing fills headers, which the caller may reuse once the message is encoded.
-func publishing(m *sinks.Message, headers amqp.Table) amqp.Publishing {
+func publishing(m *sinks.Message, asked *properties, headers amqp.Table) amqp.Publishing {
 	clear(headers)
 	for _, h := range m.Headers {
 		headers[h.Name] = h.Value
@@ -37,7 +37,7 @@ func publishing(m *sinks.Message, headers amqp.Table) amqp.Publishing {
 	if m.HasKey {
 		headers[sinks.HeaderKey] = m.Key
 	}
-	return amqp.Publishing{
+	p := amqp.Publishing{
 		DeliveryMode: amqp.Persistent,
 		MessageId:    m.ID,
 		Type:         m.Type,
@@ -46,11 +46,15 @@ func publishing(m *sinks.Message, headers amqp.Table) amqp.Publishing {
 		Headers:      headers,
 		Body:         m.Body,
 	}
+	if asked != nil {
+		asked.apply(&p)
+	}
+	return p
 }
 
 // check finds what AMQP cannot carry. The client sends most of it unchecked,
 // and the connection dies.
-func check(m *sinks.Message, frameSize int) error {
+func check(m *sinks.Message, asked *properties, frameSize int) error {
 	if err := cmp.Or(
 		checkShort("the topic", m.Topic),
 		checkShort("the exchange name", m.Exchange),
@@ -61,18 +65,24 @@ func check(m *sinks.Message, frameSize int) error {
 		return err
 	}
 	for _, h := range m.Headers {
-		if h.Name == "CC" || h.Name == "BCC" {
+		if addsRoutingKeys(h.Name) {
 			return fmt.Errorf("RabbitMQ reserves the header %s for extra routing keys", h.Name)
 		}
 		if err := checkShort("a header name", h.Name); err != nil {
 			return err
 		}
 	}
-	if size, limit := propertiesSize(m), frameSize-frameOverhead; frameSize > 0 && size > limit {
+	size := propertiesSize(m)
+	if asked != nil {
+		size += asked.size
+	}
+	if limit := frameSize - frameOverhead; frameSize > 0 && size > limit {
 		return fmt.Errorf("headers and properties take %d bytes, and RabbitMQ's frames hold %d", size, limit)
 	}
 	return nil
 }
+
+func addsRoutingKeys(header string) bool { return header == "CC" || header == "BCC" }
 
 func checkShort(what, value string) error {
 	if len(value) > maxShortString {

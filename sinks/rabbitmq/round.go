@@ -28,10 +28,11 @@ var (
 
 // flight is one attempt to publish one message.
 type flight struct {
-	message   *sinks.Message
-	result    *sinks.Result // Unknown, with the cause, when the broker did not answer
-	route     route
-	mandatory bool
+	properties *properties // nil for none
+	message    *sinks.Message
+	result     *sinks.Result // Unknown, with the cause, when the broker did not answer
+	route      route
+	mandatory  bool
 
 	channel *channel
 	confirm *amqp.DeferredConfirmation
@@ -59,7 +60,7 @@ func (l *link) round(ctx context.Context, flights []flight, apart bool, patience
 		f := &flights[i]
 		var err error
 		f.confirm, err = f.channel.PublishWithDeferredConfirm(
-			f.route.exchange, f.route.topic, f.mandatory, false, publishing(f.message, l.headers))
+			f.route.exchange, f.route.topic, f.mandatory, false, publishing(f.message, f.properties, l.headers))
 		if err != nil {
 			l.spent = true
 			return fmt.Errorf("publish: %w", err)

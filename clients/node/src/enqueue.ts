@@ -8,6 +8,8 @@ export interface EnqueueOptions {
   schema?: string | null;
   key?: string | number | bigint | null;
   headers?: Record<string, unknown> | null;
+  /** By their names in SQL, such as reply_to. */
+  properties?: Record<string, unknown> | null;
   dedupKey?: string | number | bigint | null;
   lockKey?: boolean | null;
   id?: string | null;
@@ -23,6 +25,7 @@ const sqlTypes = new Map(
   Object.entries({
     key: "text",
     headers: "jsonb",
+    properties: "jsonb",
     dedupKey: "text",
     lockKey: "boolean",
     id: "uuid",
@@ -52,7 +55,7 @@ export async function enqueue(tx: object, topic: string, payload: unknown, optio
     if (!type) throw new TypeError(`enqueue has no option ${JSON.stringify(name)}`);
     if (value == null) continue;
     sql += `, ${name.replace(/[A-Z]/, "_$&").toLowerCase()} => ?::text::${type}`;
-    values.push(name === "headers" ? JSON.stringify(value) : text(name, value));
+    values.push(type === "jsonb" ? JSON.stringify(value) : text(name, value));
   }
   sql += ")::text AS id";
   const transactionId = handling.getStore()?.transactionId;

@@ -11,6 +11,7 @@ export interface Enqueued {
   type: string | null;
   destination: string;
   headers: Record<string, unknown>;
+  properties: Record<string, unknown>;
   body: Buffer | null;
   json(): unknown;
 }
@@ -20,6 +21,7 @@ export async function enqueued(db: object, topic?: string, { schema }: { schema?
   const rows = await query(
     db,
     `SELECT id::text, topic, key, type, destination, coalesce(headers, '{}')::text AS headers,
+            coalesce(properties, '{}')::text AS properties,
             encode(coalesce(payload_binary, convert_to(payload, 'UTF8')), 'base64') AS body
      FROM ${identifier(schema)}.messages WHERE coalesce(topic = ?::text, true) ORDER BY seq`,
     [topic ?? null],
@@ -31,6 +33,7 @@ export async function enqueued(db: object, topic?: string, { schema }: { schema?
     type: row.type,
     destination: String(row.destination),
     headers: JSON.parse(String(row.headers)) as Record<string, unknown>,
+    properties: JSON.parse(String(row.properties)) as Record<string, unknown>,
     body: fromBase64(row.body),
     json: () => JSON.parse(String(fromBase64(row.body))) as unknown,
   }));

@@ -17,11 +17,13 @@ from outbox_relay import TransactionError, enqueue, enqueue_async, testing
 AWKWARD = "100% %s :name::text $1 ? 'größe' 注文"
 LATER = datetime(2999, 1, 1, tzinfo=UTC)
 OPTIONS = {"key": AWKWARD, "headers": {"a": AWKWARD}, "lock_key": True, "type": "t", "expires_at": LATER}
+OPTIONS["properties"] = {"timestamp": LATER, "headers": {"n": 1}}
 
 
 def check(db):
     [m] = testing.enqueued(db)
     assert (m.topic, m.key, m.headers, m.type, m.json()) == (AWKWARD, AWKWARD, {"a": AWKWARD}, "t", [AWKWARD])
+    assert m.properties == {"timestamp": "2999-01-01T00:00:00+00:00", "headers": {"n": 1}}
     assert db.execute("SELECT expires_at FROM outbox.messages").fetchone() == (LATER,)
 
 

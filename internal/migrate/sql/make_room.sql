@@ -17,7 +17,7 @@ BEGIN
             AND relname = ANY ('{actions,epoch,lanes,messages,messages_pkey,messages_seq_seq,pauses,schema_migrations}')
         UNION
         SELECT proname || '()' FROM pg_proc WHERE pronamespace = home AND NOT was_here
-            AND proname = ANY ('{admit,derive,derive_id,enqueue,has_payload,is_erased,keep_erased,refuse_size,revive,ring,skip_known_version,uuid_v7}')) used (name);
+            AND proname = ANY ('{admit,derive,derive_id,enqueue,enqueue_v1,has_payload,is_erased,keep_erased,refuse_size,revive,ring,skip_known_version,uuid_v7}')) used (name);
     IF taken IS NOT NULL THEN
         RAISE EXCEPTION 'the schema % is no outbox, and already has %; give the outbox a schema of its own', home::regnamespace, taken
             USING ERRCODE = 'duplicate_object';
@@ -27,7 +27,8 @@ BEGIN
     WHERE was_here AND pronamespace = home AND proname || '(' || oidvectortypes(proargtypes) || ')' LIKE ANY (ARRAY[
         'admit()', 'derive()', 'revive()', 'ring()', 'skip_known_version()', 'uuid_v7()', 'derive_id(text, text)',
         'has_payload(uuid, text, bytea)', 'is_erased(uuid, text)', 'keep_erased()',
-        'refuse_size(text, bigint, bigint)', 'enqueue(text, %, text, jsonb, text, boolean, uuid, text, text, bytea, %)']);
+        'refuse_size(text, bigint, bigint)', 'enqueue(text, %, text, jsonb, text, boolean, uuid, text, text, bytea, %)',
+        'enqueue_v1(text, %, text, jsonb, text, boolean, uuid, text, text, bytea, %)']);
     IF leftovers IS NOT NULL THEN
         EXECUTE 'DROP FUNCTION ' || leftovers;
     END IF;

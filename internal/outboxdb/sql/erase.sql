@@ -11,7 +11,7 @@ WITH chosen AS MATERIALIZED (
         erased_at = now(), expires_at = least(expires_at, now()),
         topic = CASE WHEN strpos(lower(topic), lower(nullif(key, '') COLLATE "default")) > 0 THEN '[erased]' ELSE topic END,
         key = NULL, payload = NULL, payload_binary = NULL, headers = NULL, size = 0, exchange = NULL, type = NULL,
-        content_type = NULL, last_error = NULL, failures = NULL, action_ids = action_ids || $3::bigint
+        content_type = NULL, properties = NULL, last_error = NULL, failures = NULL, action_ids = action_ids || $3::bigint
     WHERE id = ANY ($2::uuid[]) AND destination || '' = $1 AND erased_at IS NULL
     RETURNING id
 ), opened AS (

@@ -29,6 +29,7 @@ class EnqueueOptions(TypedDict, total=False):
     schema: str | None
     key: str | int | UUID | None
     headers: Mapping[str, object] | None
+    properties: Mapping[str, object] | None
     dedup_key: str | int | UUID | None
     lock_key: bool
     id: UUID | str | None
@@ -42,6 +43,7 @@ class EnqueueOptions(TypedDict, total=False):
 
 _TYPES = {
     "headers": "jsonb",
+    "properties": "jsonb",
     "lock_key": "boolean",
     "id": "uuid",
     "deliver_at": "timestamptz",
@@ -95,7 +97,7 @@ def _statement(topic: str, payload: object, options: EnqueueOptions) -> tuple[st
             raise ValueError(f"{name} has no time zone; use datetime.now(UTC) or the like")
         if value is not None:
             sql += f", {name} => CAST(CAST(%s AS text) AS {_TYPES.get(name, 'text')})"
-            values.append(encode(value) if name == "headers" else _text(name, value))
+            values.append(encode(value) if _TYPES.get(name) == "jsonb" else _text(name, value))
     sql += ") AS text)"
     if (current := handling.get()) and current.transaction_id:
         sql += " WHERE CAST(pg_current_xact_id() AS text) = %s"

@@ -11,7 +11,7 @@ from ._schema import DEFAULT, bind, check
 
 _ENQUEUED = """
     SELECT CAST(id AS text), topic, key, type, destination, CAST(coalesce(headers, '{}') AS text),
-           coalesce(payload_binary, convert_to(payload, 'UTF8'))
+           coalesce(payload_binary, convert_to(payload, 'UTF8')), CAST(coalesce(properties, '{}') AS text)
     FROM outbox.messages WHERE coalesce(topic = CAST(%s AS text), true) ORDER BY seq"""
 _DELIVER = """
     SELECT inbox.receive(CAST(%s AS text), CAST(%s AS text), CAST(%s AS bytea), CAST(%s AS bytea), CAST(%s AS text),
@@ -37,6 +37,7 @@ class Enqueued:
     destination: str
     headers: dict[str, Any]
     body: bytes | None
+    properties: dict[str, Any]
 
     def json(self) -> Any:
         return json.loads(self.body or b"")
@@ -82,7 +83,8 @@ def _delivery(consumer: str, payload: object, fields: Delivery) -> list[object]:
 
 
 def _read(rows: Rows) -> list[Enqueued]:
-    return [
-        Enqueued(UUID(row_id), topic, key, kind, to, json.loads(headers), None if body is None else bytes(body))
-        for row_id, topic, key, kind, to, headers, body in rows
-    ]
+    found = []
+    for row_id, topic, key, kind, to, headers, stored, properties in rows:
+        body = None if stored is None else bytes(stored)
+        found.append(Enqueued(UUID(row_id), topic, key, kind, to, json.loads(headers), body, json.loads(properties)))
+    return found
