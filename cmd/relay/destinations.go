@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/outboxrelay/outbox-relay/internal/config"
+	"github.com/outboxrelay/outbox-relay/internal/transactional"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
@@ -111,6 +112,9 @@ func openSinks(all []destination, log *slog.Logger) (opened []sinks.Sink, closeA
 			sinkLog = log.With("destination", d.Destination.Value)
 		}
 		sink, err := d.openSink(sinkLog)
+		if d.atMostOnce() && transactional.Of(sink) != nil {
+			err = fmt.Errorf("%s is at-most-once: expected at-least-once, or RELAY_KAFKA_TRANSACTIONS=false for the destination %q", d.Delivery.Name(), d.Destination.Value)
+		}
 		if d.Sink.Value == "stdout" {
 			// Only a sink that sees every write knows whether the last line was cut short.
 			printer = cmp.Or(printer, sink)

@@ -19,6 +19,10 @@ type kafkaSettings struct {
 	MaxRequestBytes config.Size   `envconfig:"RELAY_KAFKA_MAX_REQUEST_BYTES" default:"100MiB" min:"2KiB" max:"100MiB" desc:"The largest request to a broker, with the batches of all its partitions. The default is a broker's own."`
 	CreateTopics    config.Bool   `envconfig:"RELAY_KAFKA_CREATE_TOPICS" default:"false" desc:"Ask the broker to create missing topics."`
 
+	Transactions    config.Bool `envconfig:"RELAY_KAFKA_TRANSACTIONS" default:"false" desc:"Send each row exactly once, for consumers that read committed records. Set it on all of a destination's relays."`
+	TransactionalID config.Text `envconfig:"RELAY_KAFKA_TRANSACTIONAL_ID" expect:"a prefix" max:"255" desc:"Required with transactions. Each transactional id begins with it. A copy of the database must have another."`
+	StateTopic      config.Text `envconfig:"RELAY_KAFKA_STATE_TOPIC" default:"outbox-relay-state" expect:"a topic" max:"249" desc:"Keeps the record of each outbox's last transaction. The relay creates it, compacted, if it may."`
+
 	KafkaLogin
 }
 
@@ -29,6 +33,9 @@ func (s *kafkaSettings) Check() error {
 	if i := slices.IndexFunc(s.Brokers.Value, func(b string) bool { return !brokerAddress.MatchString(b) }); i >= 0 {
 		problems = append(problems, fmt.Errorf("%s: address %d is not valid: expected host:port, with no scheme", s.Brokers.Name(), i+1))
 	}
+	if s.Transactions.Value && !s.TransactionalID.IsSet() {
+		problems = append(problems, fmt.Errorf("%s is not set: expected a prefix such as shop-production, since %s is true", s.TransactionalID.Name(), s.Transactions.Name()))
+	}
 	return errors.Join(append(problems, s.checkLogin())...)
 }
 
@@ -37,12 +44,20 @@ func (s *kafkaSettings) open(log *slog.Logger) (sinks.Sink, error) {
 	if err != nil {
 		return nil, err
 	}
+	transactionalID := s.TransactionalID.Value
+	if !s.Transactions.Value && transactionalID != "" {
+		if transactionalID = ""; !s.Transactions.IsSet() {
+			log.Warn(fmt.Sprintf("%s has no effect, and messages can be sent twice, unless %s is true", s.TransactionalID.Name(), s.Transactions.Name()))
+		}
+	}
 	sink, err := kafka.New(kafka.Config{
 		Brokers:         s.Brokers.Value,
 		Compression:     s.Compression.Value,
 		MaxMessageBytes: s.MaxMessageBytes.Value,
 		MaxRequestBytes: s.MaxRequestBytes.Value,
 		CreateTopics:    s.CreateTopics.Value,
+		TransactionalID: transactionalID,
+		StateTopic:      s.StateTopic.Value,
 		TLS:             login.TLS,
 		SASLMechanism:   login.Mechanism,
 		Credentials:     login.Credentials,

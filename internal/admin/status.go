@@ -56,7 +56,7 @@ type Problem struct {
 }
 
 // gravity lists the kinds of problem, the least grave first.
-var gravity = []string{"behind", "retrying", "pushed_back", "no_route", "paused", "hidden_rows", "dead", "never_served", "no_relay", "stalled", "halted"}
+var gravity = []string{"behind", "retrying", "pushed_back", "no_route", "repeated", "paused", "hidden_rows", "dead", "never_served", "no_relay", "stalled", "halted"}
 
 // WorstFirst orders by the gravest problem, then by the longest wait, then by traffic.
 func WorstFirst(x, y Status) int {
@@ -158,6 +158,10 @@ func (s *Status) findProblems(now time.Time, served []string) {
 	}
 	if s.Paused != nil {
 		add("paused", Command(s.Outbox, "resume --destination "+name), "paused %s ago %s", term.Duration(now.Sub(s.Paused.At)), s.Paused.By())
+	}
+	if ago := now.Sub(s.RepeatedAt); ago < time.Hour {
+		add("repeated", "the relay's log from then names the cause; this shows for an hour",
+			"messages may have been sent twice %s ago: the record of the last Kafka transaction was lost or did not match", term.Duration(ago))
 	}
 	for _, status := range []string{"dead", "retrying"} {
 		if count := s.Counts[status]; count.N > 0 {

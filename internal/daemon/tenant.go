@@ -46,7 +46,7 @@ func newTenant(d *database, o outboxes.Outbox) *tenant {
 			return o.DB.Queue(share.Config().Destination).Enlist(ctx, daemon.number)
 		}
 		e := engine.NewTenant(t.ctx, engine.Tenancy{
-			DB: o.DB, Share: share, Log: t.log, Register: register, Listening: d.listening, Slept: t.tellBell,
+			DB: o.DB, Shard: o.Shard, Share: share, Log: t.log, Register: register, Listening: d.listening, Slept: t.tellBell,
 		})
 		t.engines, t.outbox.Engines = append(t.engines, e), append(t.outbox.Engines, e.Engine)
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 
@@ -67,6 +68,18 @@ func (e *exam) pause(ctx context.Context, x outboxdb.Exam) error {
 	if err == nil {
 		e.fail("Run "+e.command("resume")+", unless whoever paused it still needs that.",
 			"destination %q has been paused since %s", e.destination, term.Time(since))
+	}
+	return err
+}
+
+func (e *exam) repeats(ctx context.Context, x outboxdb.Exam) error {
+	at, err := x.RepeatedAt(ctx, e.destination)
+	if errors.Is(err, pgx.ErrNoRows) {
+		return nil
+	}
+	if err == nil && time.Since(at) < 24*time.Hour {
+		e.warn("Find the cause in the relay's log, and have consumers look for repeated ids. This shows for a day.",
+			"destination %q may have sent messages twice at %s: the record of the last Kafka transaction was lost or did not match", e.destination, term.Time(at))
 	}
 	return err
 }

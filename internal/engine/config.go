@@ -13,6 +13,7 @@ import (
 
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/rules"
+	"github.com/outboxrelay/outbox-relay/internal/transactional"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
@@ -36,6 +37,7 @@ type Config struct {
 	PollInterval, RetryMin, RetryMax, ClaimTimeout, ShutdownTimeout, Retention time.Duration
 
 	jitter func() float64 // the simulation's, in place of chance
+	shard  string         // a tenant's
 }
 
 func (c Config) listenAddress() outboxdb.Address {
@@ -49,7 +51,14 @@ func (c Config) policy(routes *routes) rules.Policy {
 		Crowded: routes.crowded,
 		// In a pipeline, one failure would use up the only try of the rows behind it.
 		Pipeline: ok && pipeliner.PipelinesKeys() && !c.AtMostOnce,
+		Atomic:   transactional.Of(c.Sink) != nil,
 	}
+}
+
+// forHolder joins the workers' batches into one, since a holder has one transaction open at a time.
+func (c Config) forHolder() Config {
+	c.Workers, c.BatchSize = 1, min(c.Workers*c.BatchSize, rules.MostReceiptRows)
+	return c
 }
 
 func (c Config) withDefaults() Config {
@@ -91,6 +100,7 @@ func (c Config) validate() error {
 	need(c.BatchBytes > 0, "BatchBytes", "positive")
 	need(c.RateLimit >= 0, "RateLimit", "positive, or zero for no limit")
 	need(!c.AtMostOnce || c.Destination != "default", "Destination", `other than "default" with AtMostOnce, which can lose messages`)
+	need(!c.AtMostOnce || transactional.Of(c.Sink) == nil, "AtMostOnce", "false with a sink that uses transactions")
 	need(c.MaxAttempts > 0, "MaxAttempts", "positive")
 	need(c.RetryMin > 0, "RetryMin", "positive")
 	need(c.RetryMax >= c.RetryMin, "RetryMax", "at least RetryMin")

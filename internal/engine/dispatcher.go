@@ -61,6 +61,7 @@ type dispatcher struct {
 
 	prepared   bool
 	paused     bool
+	outbid     bool // the last claim found that another relay holds the destination
 	backlog    bool // the last poll saw rows that are more than a batch behind
 	pollLimit  time.Duration
 	failures   int
@@ -76,8 +77,12 @@ type dispatcher struct {
 }
 
 func newDispatcher(c Config, db database, m *monitor, bell *doorbell) *dispatcher {
+	holder := newHolder(c)
+	if holder != nil {
+		c = c.forHolder()
+	}
 	d := &dispatcher{
-		db: db, sink: c.Sink, monitor: m, bell: bell, template: newWorker(c, db, m, newRoutes()), workers: c.Workers, pollInterval: c.PollInterval,
+		db: db, sink: c.Sink, monitor: m, bell: bell, template: newWorker(c, db, m, newRoutes(), holder), workers: c.Workers, pollInterval: c.PollInterval,
 		newRows: newSignal(), floor: newFloors(), done: make(chan *worker, c.Workers), pace: pace{perSecond: c.RateLimit},
 		pollLimit: shortestPollLimit, batchBytes: c.BatchBytes, sawWork: time.Now(),
 	}
@@ -88,6 +93,7 @@ func newDispatcher(c Config, db database, m *monitor, bell *doorbell) *dispatche
 // run calls connected each time that it finds the schema in order.
 func (d *dispatcher) run(life lifetimes, connected func()) error {
 	d.life, d.template.life = life, life
+	defer d.template.holder.close()
 	defer d.finishAll()
 	for d.wait() {
 		if _, err := d.round(connected); errors.Is(err, migrate.ErrOutdated) && d.life.accepting.Err() == nil {
@@ -226,11 +232,12 @@ func (d *dispatcher) dispatch(poll *outboxdb.Poll) {
 	wanted := withWork(poll)
 	if wanted == 0 && d.running == 0 {
 		d.recovered()
+		d.template.holder.stopWaiting()
 	}
 	// While traffic lasts, one claim takes all calm lanes and stays. So does a
 	// relay that has found them taken, for which one try is then enough.
 	lasting := time.Since(d.sawWork) < quietTime || d.hasRival()
-	if lasting && d.staying == nil && !d.template.policy.AtMostOnce && d.mayStart() {
+	if lasting && d.staying == nil && !d.template.policy.AtMostOnce && d.template.holder == nil && d.mayStart() {
 		if group := d.lanes.take(d.lanes.calm(wanted, d.running == d.workers-1), outboxdb.Lanes); group != nil {
 			d.staying = d.startWorker(group, poll, true)
 		}
@@ -292,6 +299,8 @@ func (d *dispatcher) finish(w *worker) {
 	case w.err != nil:
 		d.monitor.report(partDelivery, w.err)
 		d.backOff()
+	case w.tookOver:
+		d.next = time.Time{}
 	case w.claimed == 0:
 		d.sawRival = time.Now()
 	case w.behind|w.unfinished != 0 || d.hasTurn:
@@ -299,7 +308,8 @@ func (d *dispatcher) finish(w *worker) {
 	case w.rows > 0 && d.polled.Add(shortestPoll).Before(d.next):
 		d.next = d.polled.Add(shortestPoll)
 	}
-	d.giveBack(w.err == nil && d.pace.wait() == 0)
+	d.outbid = w.outbid
+	d.giveBack(w.err == nil && !w.outbid && d.pace.wait() == 0)
 	if w.err == nil && w.rows > 0 {
 		d.recovered()
 		if w.lastRow.After(d.sawWork) {

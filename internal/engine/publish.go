@@ -39,7 +39,9 @@ func (w *worker) launch(ctx context.Context, rows []int, confirms chan<- *wave) 
 	messages := w.messagesOf(wave)
 	w.sends += len(messages)
 	go func() {
-		if len(messages) > 0 {
+		if len(messages) > 0 && w.holder != nil {
+			wave.published, wave.answered = w.commit(ctx, wave, messages), time.Now()
+		} else if len(messages) > 0 {
 			wave.published, wave.answered = w.sink.Publish(ctx, messages), time.Now()
 		}
 		confirms <- wave

@@ -22,12 +22,13 @@ type State struct {
 	// Starting is set until the database, and after it the broker, has first been checked.
 	Starting bool
 
-	Publishes [sinks.PushedBack + 1]uint64 // by outcome
-	Settled   map[rules.Status]uint64
-	Purged    uint64
-	Latency   Histogram // seconds from insert to confirm
-	Delays    Spread    // the same, for quantiles
-	BatchRows Histogram
+	Publishes   [sinks.PushedBack + 1]uint64 // by outcome
+	Settled     map[rules.Status]uint64
+	Purged      uint64
+	ReceiptGaps uint64    // takeovers that could not rule out sending rows twice
+	Latency     Histogram // seconds from insert to confirm
+	Delays      Spread    // the same, for quantiles
+	BatchRows   Histogram
 }
 
 // NewState returns the state of an engine that has done nothing yet. Each count

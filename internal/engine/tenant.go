@@ -16,6 +16,7 @@ const arrivalTime = 2 * time.Second
 // Tenancy is what a daemon gives each of its engines.
 type Tenancy struct {
 	DB    *outboxdb.DB
+	Shard string // its server's name, if it has one
 	Share *Share
 	Log   *slog.Logger
 	// Register is run as a job of the first visit, and again now and then. If it reports false, that is soon.
@@ -46,7 +47,7 @@ type Tenant struct {
 // NewTenant returns one that sleeps, and that works until the context ends once it is woken.
 func NewTenant(ctx context.Context, tenancy Tenancy) *Tenant {
 	config := tenancy.Share.config
-	config.Logger = tenancy.Log
+	config.Logger, config.shard = tenancy.Log, tenancy.Shard
 	t := &Tenant{Engine: assemble(config, tenancy.DB.Queue(config.Destination), nil), Tenancy: tenancy, ctx: ctx, hurry: newSignal()}
 	t.monitor.broker, t.listening = tenancy.Share.monitor, tenancy.Listening
 	t.visitor = newVisitor(t.Engine, tenancy.Share, tenancy.Register)
@@ -87,6 +88,7 @@ func (t *Tenant) Wait() {
 	t.alarm.Stop()
 	t.mu.Unlock()
 	t.visits.Wait()
+	t.dispatcher.template.holder.close()
 	t.monitor.stop()
 }
 

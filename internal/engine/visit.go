@@ -96,6 +96,9 @@ func (v *visitor) visit(life lifetimes, changed *atomic.Bool) alarm {
 			}
 			v.seen = stamp
 		}
+		if v.outbid {
+			v.makeRoom()
+		}
 		switch {
 		case err != nil:
 			v.makeRoom()

@@ -42,6 +42,7 @@ type worker struct {
 	largeRow *semaphore.Weighted
 	routes   *routes
 	share    *Share                    // a tenant's, or nil
+	holder   *holder                   // or nil
 	unmarked *[outboxdb.Lanes]unmarked // a worker touches only its own lanes' entries
 
 	// The dispatcher's order.
@@ -57,9 +58,9 @@ type worker struct {
 	report
 }
 
-func newWorker(c Config, db claimDatabase, m *monitor, routes *routes) worker {
+func newWorker(c Config, db claimDatabase, m *monitor, routes *routes, h *holder) worker {
 	return worker{
-		db: db, sink: c.Sink, policy: c.policy(routes), monitor: m, routes: routes,
+		db: db, sink: c.Sink, policy: c.policy(routes), monitor: m, routes: routes, holder: h,
 		batchSize: c.BatchSize, batchBytes: c.BatchBytes, claimTimeout: c.ClaimTimeout, deleteSent: c.Retention == RetainNone,
 		largeRow: semaphore.NewWeighted(1), unmarked: new([outboxdb.Lanes]unmarked),
 	}
@@ -72,6 +73,8 @@ type report struct {
 	lastRow  time.Time // when it last found one
 	heated   bool      // it found a new hot key
 	timedOut bool      // reading or publishing reached its deadline
+	outbid   bool      // another relay holds the destination
+	tookOver bool
 	err      error
 
 	// Bit sets of lanes.
@@ -103,7 +106,7 @@ func (w *worker) attempt() (tooLarge bool) {
 		return false
 	}
 	defer leave()
-	w.start, w.request.Timeout = time.Now(), w.claimTimeout*8/10
+	w.start, w.request.Timeout, w.request.Bid = time.Now(), w.claimTimeout*8/10, w.holder.bid()
 	ctx, cancel := context.WithDeadline(w.life.marking, w.start.Add(w.request.Timeout))
 	defer cancel()
 	step := w.monitor.watch("claiming from the database", w.claimTimeout)
@@ -120,6 +123,11 @@ func (w *worker) attempt() (tooLarge bool) {
 		return false
 	}
 	defer claim.End(ctx)
+	if claim.Hold != nil && !claim.Hold.Kept {
+		step.rename("taking over the broker's transactions")
+		w.contend(ctx, claim.Hold)
+		return false
+	}
 	if w.claim, w.claimed = claim, claim.Lanes; claim.TooLarge || claim.Stale {
 		return claim.TooLarge
 	}
@@ -131,7 +139,11 @@ func (w *worker) attempt() (tooLarge bool) {
 	w.batch = rules.NewBatch(w.policy, claim.Rows, claim.Stuck)
 	publishCtx, cancelPublish := context.WithDeadline(w.life.publishing, w.start.Add(w.claimTimeout/2))
 	defer cancelPublish()
-	err = w.relay(ctx, publishCtx)
+	if w.holder != nil {
+		err = w.transact(publishCtx)
+	} else {
+		err = w.relay(ctx, publishCtx)
+	}
 	w.rows, w.unfinished, w.timedOut = len(w.batch.Rows), w.batch.Unfinished(), errors.Is(publishCtx.Err(), context.DeadlineExceeded)
 	w.fail(err)
 
@@ -141,7 +153,9 @@ func (w *worker) attempt() (tooLarge bool) {
 	} else {
 		w.fail(fmt.Errorf("mark in the database: %w", err))
 	}
-	w.remember(err == nil)
+	if w.holder == nil { // whose receipt does that job
+		w.remember(err == nil)
+	}
 	return false
 }
 

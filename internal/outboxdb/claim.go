@@ -15,6 +15,7 @@ type Request struct {
 	Floors []Floor // the lanes, with the generations that the cursors rely on
 	// Timeout is when the server, or else another relay, ends the claim.
 	Timeout time.Duration
+	Bid     *Bid // only where the broker has transactions
 	Read
 }
 
@@ -22,6 +23,7 @@ type Request struct {
 type Claim struct {
 	Lanes uint32    // those locked, as a bit set
 	Now   time.Time // by the database's clock
+	Hold  *Hold     // if the request had a bid
 	Found
 	Tx
 }
@@ -40,6 +42,7 @@ type Tx interface {
 type openClaim struct {
 	*Queue
 	*transaction
+	hold       *Hold
 	stuckLanes uint32 // with a retrying, held or dead row
 }
 
@@ -63,13 +66,27 @@ func (q *Queue) Claim(ctx context.Context, r Request) (*Claim, error) {
 		err    error
 	)
 	lanes, _, generations := columns(r.Floors)
-	c.transaction, err = q.open(ctx, readCommitted, r.Timeout, func(b *pgx.Batch) {
-		b.Queue(markClaimSQL, millis(r.Timeout))
+	lockAndRead := func(b *pgx.Batch) {
 		oneRow(b.Queue(lockLanesSQL, q.destination, lanes, generations, r.Epoch), &locked, &claim.Now)
 		// Later statements than the lock, so that they see all that the lanes' last holder did.
 		reader.queueRead(b, q.destination, r.Read)
 		oneRow(b.Queue(stuckLanesSQL, q.destination), &c.stuckLanes)
-	})
+	}
+	if r.Bid == nil {
+		c.transaction, err = q.open(ctx, readCommitted, r.Timeout, func(b *pgx.Batch) {
+			b.Queue(markClaimSQL, millis(r.Timeout))
+			lockAndRead(b)
+		})
+	} else if err = c.bid(ctx, r); err == nil {
+		if claim.Hold = c.hold; !c.hold.Kept {
+			return claim, nil
+		}
+		b := &pgx.Batch{}
+		lockAndRead(b)
+		if err = c.send(ctx, b); err != nil {
+			c.End(ctx)
+		}
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -3,6 +3,7 @@ package outboxdb
 import (
 	"context"
 	"slices"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 )
@@ -57,6 +58,8 @@ type Service struct {
 	Relays     int     `json:"relays"`      // connected now
 	EverServed bool    `json:"ever_served"` // a relay has started for it at some time
 	Paused     *Action `json:"paused"`
+	// RepeatedAt is when a relay with transactions last could not rule out that it sent rows twice.
+	RepeatedAt time.Time `json:"-"`
 }
 
 // The relays are told apart by the digits that end their connections' names.
@@ -70,4 +73,5 @@ const serviceSQL = `
 func (db *DB) queueService(b *pgx.Batch, destination string, v *Service) {
 	oneRow(b.Queue(serviceSQL, destination, ApplicationName(db.schema, destination)), &v.Relays, &v.EverServed)
 	queuePause(b, destination, &v.Paused)
+	oneRow(b.Queue(repeatedSQL, destination), instant{&v.RepeatedAt})
 }

@@ -125,6 +125,11 @@ func (x Exam) Routes(ctx context.Context, destination string) ([]RouteSample, er
 	return pgx.CollectRows(x.query(ctx, statement("doctor/routes"), destination, Lanes), pgx.RowToStructByPos[RouteSample])
 }
 
+// RepeatedAt is as in Service, and fails with pgx.ErrNoRows if that never happened.
+func (x Exam) RepeatedAt(ctx context.Context, destination string) (time.Time, error) {
+	return pgx.CollectOneRow(x.query(ctx, repeatedSQL, destination), pgx.RowTo[time.Time])
+}
+
 // PausedSince fails with pgx.ErrNoRows if the destination is not paused.
 func (x Exam) PausedSince(ctx context.Context, destination string) (time.Time, error) {
 	return pgx.CollectOneRow(x.query(ctx, `SELECT since FROM outbox.pauses WHERE destination = $1`, destination), pgx.RowTo[time.Time])

@@ -9,8 +9,11 @@ import (
 )
 
 func ignoredChange(left, of int) error {
-	return fmt.Errorf("the database ignored the change to %d of %d rows: look on the table of messages for "+
-		"a row-level security policy, a trigger or a rule that stands in the way", left, of)
+	return fmt.Errorf("the database ignored the change to %d of %d rows: %s", left, of, lookForObstacles("messages"))
+}
+
+func lookForObstacles(table string) string {
+	return "look on the table of " + table + " for a row-level security policy, a trigger or a rule that stands in the way"
 }
 
 // checkMissed takes the rows that a job chose and did not change, and fails if any

@@ -109,7 +109,7 @@ func (b *Batch) Wave() (wave []int) {
 			continue
 		}
 		n, first := 1, &b.Rows[l.waiting[0]]
-		for b.policy.Pipeline && n < len(l.waiting) && samePlace(first, &b.Rows[l.waiting[n]]) && b.seqAt(l, n-1) < b.seqAt(l, n) {
+		for b.policy.Pipeline && n < len(l.waiting) && (b.policy.Atomic || samePlace(first, &b.Rows[l.waiting[n]])) && b.seqAt(l, n-1) < b.seqAt(l, n) {
 			n++
 		}
 		wave, l.inWave = append(wave, l.waiting[:n]...), n

@@ -102,6 +102,7 @@ type Policy struct {
 	SkipDead           bool
 	AtMostOnce         bool           // a row has one try, whatever comes of it
 	Pipeline           bool           // the sink keeps a key's order itself
+	Atomic             bool           // and also from one topic to another
 	Random             func() float64 // in [0, 1)
 	// Crowded is told of each refusal by a missing route, and reports whether
 	// there have been too many to retry them one by one.

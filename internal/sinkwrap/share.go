@@ -18,11 +18,11 @@ const sharedCalls = 64
 // each call, and may dial for each Ready, so it bounds the former and merges the latter.
 func Share(sink sinks.Sink) sinks.Sink {
 	turns := make(chan struct{}, sharedCalls)
-	return Around(&shared{Sink: sink, checking: make(chan struct{}, 1)}, func(ctx context.Context, batch []sinks.Message) []sinks.Result {
+	return Around(&shared{forwarder: forwarder{sink}, checking: make(chan struct{}, 1)}, func(ctx context.Context, batch []sinks.Message, publish Publish) []sinks.Result {
 		select {
 		case turns <- struct{}{}:
 			defer func() { <-turns }()
-			return sink.Publish(ctx, batch)
+			return publish(ctx, batch)
 		case <-ctx.Done():
 			err := fmt.Errorf("the broker has yet to answer %d other batches: %w", sharedCalls, ctx.Err())
 			return slices.Repeat([]sinks.Result{{Err: err}}, len(batch))
@@ -31,7 +31,7 @@ func Share(sink sinks.Sink) sinks.Sink {
 }
 
 type shared struct {
-	sinks.Sink
+	forwarder
 	checking chan struct{}
 	verdict  atomic.Pointer[error] // a new pointer for each check
 }
@@ -53,9 +53,4 @@ func (s *shared) Ready(ctx context.Context) error {
 		s.verdict.Store(&err)
 	}
 	return err
-}
-
-func (s *shared) PipelinesKeys() bool {
-	pipeliner, ok := s.Sink.(sinks.Pipeliner)
-	return ok && pipeliner.PipelinesKeys()
 }

@@ -23,12 +23,12 @@ func wrap(sink sinks.Sink, tracer trace.Tracer, system, destination string) sink
 		attribute.String("messaging.operation.name", "send"),
 		attribute.String("messaging.operation.type", "send"),
 		attribute.String("outbox.destination", destination))
-	return sinkwrap.Around(sink, func(ctx context.Context, batch []sinks.Message) []sinks.Result {
+	return sinkwrap.Around(sink, func(ctx context.Context, batch []sinks.Message, publish sinkwrap.Publish) []sinks.Result {
 		spans := make([]trace.Span, len(batch))
 		for i := range batch {
 			spans[i] = start(tracer, &batch[i], common)
 		}
-		results := sink.Publish(ctx, batch)
+		results := publish(ctx, batch)
 		for i, span := range spans {
 			// Judging a sink that answers too few is the engine's job.
 			if i < len(results) && span.IsRecording() {

@@ -51,12 +51,12 @@ func Wrap(sink sinks.Sink, config Config) (sinks.Sink, error) {
 	if !isURI(config.Source) {
 		return nil, errors.New("the CloudEvents source must be a URI reference, such as /shop/orders")
 	}
-	return sinkwrap.Around(sink, func(ctx context.Context, batch []sinks.Message) []sinks.Result {
+	return sinkwrap.Around(sink, func(ctx context.Context, batch []sinks.Message, publish sinkwrap.Publish) []sinks.Result {
 		events := make([]sinks.Message, len(batch))
 		for i, m := range batch {
 			events[i] = config.event(m)
 		}
-		return sink.Publish(ctx, events)
+		return publish(ctx, events)
 	}), nil
 }
 

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"regexp"
 	"sync"
 	"sync/atomic"
@@ -70,6 +71,13 @@ func newTopic(name string, meta kmsg.MetadataResponseTopic) *topic {
 		t.problem = sinks.Result{Outcome: sinks.Refused, Err: noRoute{t.problem.Err}}
 	}
 	return t
+}
+
+// isForbidden takes an answer to a request for the topic's authorized operations.
+func isForbidden(t kmsg.MetadataResponseTopic) bool {
+	const untold = math.MinInt32
+	return t.ErrorCode == kerr.TopicAuthorizationFailed.Code ||
+		t.ErrorCode == 0 && t.AuthorizedOperations != untold && t.AuthorizedOperations&(1<<kmsg.ACLOperationWrite) == 0
 }
 
 func checkTopicName(name string) error {

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
 
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
@@ -13,6 +14,13 @@ import (
 // isLoginFault reports whether the error is about the relay's user, whatever it sends.
 func isLoginFault(err error) bool {
 	return isAny(err, kerr.ClusterAuthorizationFailed, kerr.SaslAuthenticationFailed)
+}
+
+// isProducerFault reports whether the error ends a transactional producer, whatever it sends.
+func isProducerFault(err error) bool {
+	return isLoginFault(err) || isAny(err, kgo.ErrClientClosed, kerr.TransactionalIDAuthorizationFailed,
+		kerr.ProducerFenced, kerr.InvalidProducerEpoch, kerr.InvalidProducerIDMapping, kerr.UnknownProducerID, kerr.OutOfOrderSequenceNumber,
+		kerr.InvalidTxnState, kerr.TransactionAbortable, kerr.ConcurrentTransactions, kerr.OperationNotAttempted)
 }
 
 // isDestinationFault reports whether the error is no message's fault: Kafka calls

@@ -41,6 +41,15 @@ type Config struct {
 	// CreateTopics asks the broker to create missing topics.
 	CreateTopics bool
 
+	// TransactionalID makes a relay send each row exactly once, for consumers that read
+	// committed records. It is a prefix, which a copy of the database must not share.
+	// Such a sink works only inside a relay: its Publish fails.
+	TransactionalID string
+
+	// StateTopic keeps the record of each outbox's last transaction. Empty means
+	// outbox-relay-state. The sink creates it if it is missing.
+	StateTopic string
+
 	// TLS turns encryption on. An empty ServerName takes each broker's host.
 	TLS *tls.Config
 
@@ -93,6 +102,11 @@ func (c Config) clientOptions() ([]kgo.Opt, error) {
 	}
 	if c.MaxMessageBytes < 0 || c.MaxRequestBytes < 0 {
 		return nil, errors.New("a size limit must not be negative")
+	}
+	if c.StateTopic != "" {
+		if err := checkTopicName(c.StateTopic); err != nil {
+			return nil, fmt.Errorf("the state %w", err)
+		}
 	}
 	opts := []kgo.Opt{
 		kgo.SeedBrokers(c.Brokers...),

@@ -63,6 +63,9 @@ func (s *Sink) Inspect(ctx context.Context, routes []sinks.Route) []sinks.Findin
 			findings = append(findings, inspectReplicas(t, settings[*t.Topic])...)
 		}
 	}
+	if s.transactionalID != "" {
+		findings = append(append(findings, s.inspectCoordinator(ctx, client)), s.inspectStateTopic(ctx, client)...)
+	}
 	return findings
 }
 
@@ -99,16 +102,14 @@ func (s *Sink) inspectAccess(t kmsg.MetadataResponseTopic) sinks.Finding {
 	const (
 		create = "Create it with `kafka-topics.sh --create --replication-factor 3 --config min.insync.replicas=2`, or correct the writer's topic."
 		allow  = "Allow the relay's user to write to it, with `kafka-acls.sh --add --operation Write`."
-		untold = math.MinInt32
 	)
 	name, err := *t.Topic, kerr.ErrorForCode(t.ErrorCode)
-	mayWrite := t.AuthorizedOperations == untold || t.AuthorizedOperations&(1<<kmsg.ACLOperationWrite) != 0
 	switch {
 	case errors.Is(err, kerr.UnknownTopicOrPartition) && s.createTopics:
 		return warning("topic", create, "topic %q does not exist; the relay will ask for one with the broker's defaults", name)
 	case errors.Is(err, kerr.UnknownTopicOrPartition):
 		return failure("topic", create, "topic %q does not exist", name)
-	case errors.Is(err, kerr.TopicAuthorizationFailed), err == nil && !mayWrite:
+	case isForbidden(t):
 		return failure("topic", allow, "the relay's user may not write to topic %q", name)
 	case err != nil:
 		return failure("topic", "Look at it with `kafka-topics.sh --describe`.", "topic %q: %v", name, err)

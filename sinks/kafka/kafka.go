@@ -5,7 +5,8 @@
 // sends its own produce requests. A buffering producer fails whatever it holds
 // for a partition and then carries on with later records, which reorders keys.
 // Here a call has one batch in flight for each partition, and builds the next
-// only when it knows what became of that one.
+// only when it knows what became of that one. A transaction is undone as a
+// whole, so a sink with a TransactionalID does use franz-go's producer.
 package kafka
 
 import (
@@ -49,16 +50,19 @@ type Sink struct {
 	maxBytes        int
 	maxRequestBytes int
 	createTopics    bool
+	transactionalID string
+	stateTopic      string
 	log             *slog.Logger
 
 	closed context.Context
 	close  context.CancelFunc
 
-	turns     chan struct{} // one for each call under way
-	idle      pool.Pool[*producer]
-	topics    expiring[string, *topic]
-	stalls    expiring[partitionID, error]
-	throttles throttles
+	turns       chan struct{} // one for each call under way
+	idle        pool.Pool[*producer]
+	topics      expiring[string, *topic]
+	stalls      expiring[partitionID, error]
+	throttles   throttles
+	transactors transactors
 
 	answered atomic.Pointer[time.Time] // when the cluster last answered; nil once it is lost
 	watchMu  sync.Mutex
@@ -82,6 +86,9 @@ func New(cfg Config) (*Sink, error) {
 		maxBytes:        min(cmp.Or(cfg.MaxMessageBytes, defaultMaxBytes), maxRequestBytes-defaultMaxBytes),
 		maxRequestBytes: min(cmp.Or(cfg.MaxRequestBytes, maxRequestBytes), maxRequestBytes),
 		createTopics:    cfg.CreateTopics,
+		transactionalID: cfg.TransactionalID,
+		stateTopic:      cmp.Or(cfg.StateTopic, defaultStateTopic),
+		transactors:     transactors{open: map[*transactor]struct{}{}},
 		log:             cmp.Or(cfg.Logger, slog.Default()),
 		turns:           make(chan struct{}, concurrentCalls),
 	}
@@ -103,18 +110,25 @@ func (s *Sink) PipelinesKeys() bool { return true }
 func (s *Sink) Publish(ctx context.Context, batch []sinks.Message) []sinks.Result {
 	results := make([]sinks.Result, len(batch))
 	if err := s.publish(ctx, batch, results); err != nil {
-		for i := range results {
-			if results[i].Outcome == sinks.Unknown {
-				results[i].Err = err
-			}
-		}
+		explainUnknown(results, err)
 	}
 	return results
+}
+
+func explainUnknown(results []sinks.Result, err error) {
+	for i := range results {
+		if results[i].Outcome == sinks.Unknown {
+			results[i].Err = err
+		}
+	}
 }
 
 func (s *Sink) publish(ctx context.Context, batch []sinks.Message, results []sinks.Result) error {
 	if s.closed.Err() != nil {
 		return errClosed
+	}
+	if s.transactionalID != "" {
+		return errNeedsTransaction
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -136,7 +150,14 @@ func (s *Sink) publish(ctx context.Context, batch []sinks.Message, results []sin
 		}
 	}()
 	s.seeds.update(p.client)
-	c := call{
+	if err = s.newCall(ctx, p, batch, results).run(ctx); err != nil && !errors.Is(ctx.Err(), context.Canceled) {
+		s.markLost()
+	}
+	return err
+}
+
+func (s *Sink) newCall(ctx context.Context, p *producer, batch []sinks.Message, results []sinks.Result) *call {
+	c := &call{
 		sink: s, producer: p, messages: batch, results: results,
 		patience: patienceWithin(ctx), sizeLimits: map[string]int{}, outsize: map[int]bool{},
 	}
@@ -146,10 +167,7 @@ func (s *Sink) publish(ctx context.Context, batch []sinks.Message, results []sin
 		waiting = min(waiting, time.Until(deadline)-patience)
 	}
 	c.waitUntil = time.Now().Add(max(waiting, c.patience))
-	if err = c.run(ctx); err != nil && !errors.Is(ctx.Err(), context.Canceled) {
-		s.markLost()
-	}
-	return err
+	return c
 }
 
 func patienceWithin(ctx context.Context) time.Duration {
@@ -163,6 +181,7 @@ func patienceWithin(ctx context.Context) time.Duration {
 func (s *Sink) Close() error {
 	s.close()
 	s.markLost()
+	s.transactors.close()
 	s.idle.Empty((*producer).Cut)
 	return nil
 }

@@ -43,6 +43,10 @@ type producer struct {
 
 func (s *Sink) newProducer(context.Context) (*producer, error) {
 	client, err := kgo.NewClient(s.options...)
+	return producerOf(client), err
+}
+
+func producerOf(client *kgo.Client) *producer {
 	return &producer{
 		client:      client,
 		id:          noProducerID,
@@ -50,7 +54,7 @@ func (s *Sink) newProducer(context.Context) (*producer, error) {
 		sequences:   map[partitionID]int32{},
 		partitioner: kgo.StickyKeyPartitioner(nil).ForTopic(""),
 		keyHolder:   kgo.Record{Key: []byte{}}, // an empty key is hashed; a nil key is not
-	}, err
+	}
 }
 
 // Lost is never true, since the client reconnects by itself.

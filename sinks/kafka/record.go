@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kbin"
+	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"github.com/outboxrelay/outbox-relay/sinks"
@@ -94,6 +95,30 @@ func headers(m *sinks.Message) iter.Seq2[string, string] {
 			}
 		}
 	}
+}
+
+// forClient is the record for franz-go's producer.
+func (r *record) forClient(partition int32) *kgo.Record {
+	size, count := len(r.key), 0
+	for _, value := range headers(r.Message) {
+		size, count = size+len(value), count+1
+	}
+	room := make([]byte, 0, size) // one allocation for the key and all values
+	take := func(text string) []byte {
+		room = append(room, text...)
+		return room[len(room)-len(text):]
+	}
+	out := &kgo.Record{Topic: r.Topic, Partition: partition, Value: r.Body, Headers: make([]kgo.RecordHeader, 0, count)}
+	if r.hasKey {
+		out.Key = take(r.key)
+	}
+	if r.timestamp != unset {
+		out.Timestamp = time.UnixMilli(r.timestamp)
+	}
+	for name, value := range headers(r.Message) {
+		out.Headers = append(out.Headers, kgo.RecordHeader{Key: name, Value: take(value)})
+	}
+	return out
 }
 
 // measure returns the length of the record at the given place in a batch, less

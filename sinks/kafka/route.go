@@ -28,7 +28,7 @@ type queue struct {
 	failingSince time.Time // when the first of them began
 	probing      bool      // it was pushed back lately, so it is pushed back again sooner
 
-	refusedBefore bool // with a code that the sink does not know
+	refusedBefore bool // with a code that the sink does not know; in a transaction, with any
 }
 
 // readRecords applies each message's properties, and settles those that have a bad one.

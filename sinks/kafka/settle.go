@@ -1,6 +1,7 @@
 package kafka
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -79,7 +80,7 @@ func (c *call) tooLarge(q *queue, b *batch, limit int, err error) {
 	case b.count == 1 && c.sink.lastResort != nil && !c.outsize[first]:
 		c.outsize[first] = true
 	case b.count == 1:
-		err = fmt.Errorf("the record takes %d bytes as sent: %w", len(b.wire), err)
+		err = fmt.Errorf("the record takes %d bytes as sent: %w", cmp.Or(len(b.wire), b.rawBytes), err)
 		if limit > 0 {
 			err = fmt.Errorf("max.message.bytes is %d and %w", limit, err)
 		}

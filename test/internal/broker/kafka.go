@@ -48,7 +48,7 @@ func (k *kafka) readTopic(ctx context.Context, topic string, next *[partitions]i
 	for partition, offset := range next {
 		from[int32(partition)] = kgo.NewOffset().At(offset)
 	}
-	client, err := kgo.NewClient(kgo.SeedBrokers(k.server.Brokers()...),
+	client, err := kgo.NewClient(kgo.SeedBrokers(k.server.Brokers()...), kgo.FetchIsolationLevel(kgo.ReadCommitted()), kgo.KeepControlRecords(),
 		kgo.ConsumePartitions(map[string]map[int32]kgo.Offset{topic: from}))
 	if err != nil {
 		return err
@@ -65,8 +65,9 @@ func (k *kafka) readTopic(ctx context.Context, topic string, next *[partitions]i
 				return err
 			}
 			fetches.EachRecord(func(record *kgo.Record) {
-				next[record.Partition] = record.Offset + 1
-				each(kafkaMessage(record))
+				if next[record.Partition] = record.Offset + 1; !record.Attrs.IsControl() {
+					each(kafkaMessage(record))
+				}
 			})
 		}
 	}

@@ -183,3 +183,14 @@ func (p *Relay) AwaitLog(text string) {
 	p.t.Helper()
 	Await(p.t, "the relay to log "+text, func() bool { p.RequireRunning(); return strings.Contains(p.Log(), text) })
 }
+
+// Command runs another command with the rig's settings and the given ones, and returns all that it printed.
+func (r *Rig) Command(settings []string, args ...string) string {
+	r.T.Helper()
+	ctx, cancel := context.WithTimeout(r.T.Context(), Patience)
+	defer cancel()
+	cmd := exec.CommandContext(ctx, r.binary, args...)
+	cmd.Env = slices.Concat(r.Broker.Env(), []string{"RELAY_DATABASE_URL=" + r.DatabaseURL}, settings)
+	out, _ := cmd.CombinedOutput() // many commands exit with what they found
+	return string(out)
+}
