@@ -50,8 +50,8 @@ test-interop: servers ## Compare with real Debezium, and read CloudEvents with t
 	$(go_test) -tags debezium -run AgainstDebezium ./internal/adopt
 	cd test/cloudevents && $(go_test) .
 
-chaos: ## Break everything at random and audit the result; takes DURATION, SEED, SINK and TENANTS
-	@go run ./test/chaos -duration '$(DURATION)' -seed '$(SEED)' -sink '$(SINK)' -tenants '$(or $(TENANTS),0)'
+chaos: ## Break everything at random and audit the result; takes DURATION, SEED, SINK, TENANTS and TRANSACTIONS
+	@go run ./test/chaos -duration '$(DURATION)' -seed '$(SEED)' -sink '$(SINK)' -tenants '$(or $(TENANTS),0)' -transactions '$(or $(TRANSACTIONS),0)'
 
 bench: ## Measure the relay beside its peers; QUICK=1 for the targets alone
 	go -C bench run . $(if $(QUICK),-quick) $(BENCHFLAGS)

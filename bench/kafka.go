@@ -92,7 +92,7 @@ func (k *kafka) count(ctx context.Context) (count int, err error) {
 }
 
 func (k *kafka) consume(ctx context.Context, far bool, l *ledger) error {
-	client, err := kgo.NewClient(kgo.SeedBrokers(k.addr(far)), kgo.ConsumePartitions(k.start.KOffsets()))
+	client, err := kgo.NewClient(kgo.SeedBrokers(k.addr(far)), kgo.ConsumePartitions(k.start.KOffsets()), kgo.FetchIsolationLevel(kgo.ReadCommitted()))
 	if err != nil {
 		return err
 	}

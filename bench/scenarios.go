@@ -117,6 +117,9 @@ func (o options) scenarios() []scenario {
 		relaysScenario(onKafka, kafka),
 		liveScenario(onKafka, "live-fast", live, 1000, debeziumLive(live, 1000)),
 		liveScenario(onKafka, "live-slow", seconds, 1),
+		transactionalDrains(kafka),
+		transactionalLive("live-fast", live, 1000),
+		transactionalLive("live-slow", seconds, 1),
 		{
 			name: "kafka-doorbell", broker: onKafka, headline: commitRate,
 			about:      fmt.Sprintf("The doorbell's cost alone: %d writers make %s commits at full speed to the same table, with and without that trigger", writerCount, comma(writes)),

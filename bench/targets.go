@@ -91,6 +91,7 @@ func (o options) targets() []target {
 	normal := []string{nameNormal}
 	return append(mainTargets(), []target{
 		{"rabbitmq-retries", string(walGrowth), walGrowth, nameRelay, nil, under(5), fewUnrouted},
+		{"kafka-transactions-drain", "rate ÷ without transactions", rate, nameTransactions, normal, atLeast(0.5), ""},
 		{"kafka-drain", "memory ÷ Debezium", memory, nameRelay, []string{nameDebezium}, atMost(0.1), ""},
 		{"kafka-relays", "three relays: rate ÷ " + lastRelease, rate, nameThree, []string{lastRelease + "-" + nameThree}, atLeast(1), ""},
 		{"rabbitmq-one-key", "rate ÷ the limit", rate, nameRelay, []string{nameLimit}, atLeast(0.8), ""},

@@ -34,7 +34,9 @@ func StartKafkaCluster(ctx context.Context, properties [ClusterSize][]string) ([
 			"controller.quorum.voters=" + strings.Join(voters, ","),
 			fmt.Sprint("default.replication.factor=", ClusterSize),
 			fmt.Sprint("offsets.topic.replication.factor=", ClusterSize),
+			fmt.Sprint("transaction.state.log.replication.factor=", ClusterSize),
 			"min.insync.replicas=2",
+			"transaction.state.log.min.isr=2",
 			"num.network.threads=1",
 			"num.io.threads=2",
 		}, properties[i]...))

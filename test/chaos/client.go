@@ -81,6 +81,9 @@ func (r *run) newClient(i int) (*client, error) {
 			fmt.Sprint("RELAY_CLAIM_TIMEOUT=", claimTimeout),
 			"RELAY_MAX_ATTEMPTS=3", "RELAY_RETRY_MIN=100ms", "RELAY_RETRY_MAX=2s",
 		}
+		if r.onceFaults > 0 {
+			c.env = append(c.env, "RELAY_KAFKA_TRANSACTIONS=true", "RELAY_KAFKA_TRANSACTIONAL_ID=chaos")
+		}
 		if r.tenantCount > 0 {
 			c.env = append(c.env, "RELAY_DATABASES="+r.name+"*", "RELAY_SCHEMA=outbox*", fmt.Sprint("RELAY_MAX_CONNECTIONS=", tenantConnections))
 		}

@@ -21,6 +21,7 @@ import (
 type result struct {
 	audit.RunVerdict
 	faults, workersEffects int
+	takeovers, recoveries  int    // with transactions; the latter found rows committed but unmarked
 	tenants                string // their counts, if there were any
 	// failure is what the checker cannot see: a stall, a crash, a relay that is not ready.
 	failure error
@@ -47,30 +48,22 @@ func (r *result) String() string {
 	return line
 }
 
-func (r *run) judge(ctx context.Context, failure error) (*result, error) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
-	evidence := audit.Run{
+// gather collects the evidence that does not come from consumers, and says how many commits in doubt had happened.
+func (r *run) gather(ctx context.Context) (evidence audit.Run, tookEffect int, err error) {
+	evidence = audit.Run{
 		Log: r.writers.log, Unsendable: r.writers.unsendable, Discards: r.operator.discards,
 		Replays: r.operator.replays, Pauses: r.operator.pauses,
 		Faults: r.history.starts, DuplicatesPerFault: duplicatesPerFault,
 	}
-	tookEffect, err := r.writers.settleDoubts(ctx)
-	if err != nil {
-		return nil, err
+	if tookEffect, err = r.writers.settleDoubts(ctx); err != nil {
+		return evidence, 0, err
 	}
-	if evidence.Deliveries, err = readJournal(r.journal()); err != nil {
-		return nil, err
-	}
-	var replayed, workersEffects []string
-	if err := r.db.QueryRow(ctx, `
-		SELECT ARRAY(SELECT id FROM effects ORDER BY turn), ARRAY(SELECT id FROM workers_effects ORDER BY turn),
-		       ARRAY(SELECT id::text FROM outbox.messages WHERE attempts > 0),
+	var replayed []string
+	err = r.db.QueryRow(ctx, `
+		SELECT ARRAY(SELECT id::text FROM outbox.messages WHERE attempts > 0),
 		       ARRAY(SELECT id::text FROM outbox.messages WHERE replays > 0),
 		       (SELECT coalesce(json_object_agg(id, status), '{}') FROM outbox.messages WHERE status <> 'sent')`,
-	).Scan(&evidence.Effects, &workersEffects, &evidence.Attempted, &replayed, &evidence.Statuses); err != nil {
-		return nil, err
-	}
+	).Scan(&evidence.Attempted, &replayed, &evidence.Statuses)
 	for _, id := range replayed {
 		if _, asked := evidence.Replays[id]; asked {
 			evidence.Replays[id] = true
@@ -78,6 +71,24 @@ func (r *run) judge(ctx context.Context, failure error) (*result, error) {
 	}
 	// A retry clears the count.
 	evidence.Attempted = slices.AppendSeq(evidence.Attempted, maps.Keys(r.operator.retried))
+	return evidence, tookEffect, err
+}
+
+func (r *run) judge(ctx context.Context, failure error) (*result, error) {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	evidence, tookEffect, err := r.gather(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if evidence.Deliveries, err = readJournal(r.journal()); err != nil {
+		return nil, err
+	}
+	var workersEffects []string
+	if err := r.db.QueryRow(ctx, `SELECT ARRAY(SELECT id FROM effects ORDER BY turn), ARRAY(SELECT id FROM workers_effects ORDER BY turn)`).
+		Scan(&evidence.Effects, &workersEffects); err != nil {
+		return nil, err
+	}
 	v := &result{faults: len(r.history.lines), failure: failure}
 	if err := r.judgeTenants(ctx, v, &evidence, &workersEffects); err != nil {
 		return nil, err

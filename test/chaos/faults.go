@@ -26,6 +26,10 @@ type history struct {
 	elections int // killed leaders that were seen replaced while they were down
 	// These count the faults that can keep a relay from hanging up: those that are over, and those that are not.
 	hindrances, hindering atomic.Int64
+
+	// over ends the run once there have been enough faults, unless that is zero.
+	over   func()
+	enough int
 }
 
 // aim is a fault's target, resolved.
@@ -37,12 +41,9 @@ type aim struct {
 }
 
 // follow inflicts a track's faults, each healed before the next, until the end.
-func (r *run) follow(ctx context.Context, track []fault, end time.Time) error {
+func (r *run) follow(ctx, beginning context.Context, track []fault) error {
 	for _, f := range track {
-		if time.Until(end) < f.pause {
-			break
-		}
-		if wait.For(ctx, f.pause) != nil {
+		if wait.For(beginning, f.pause) != nil {
 			break
 		}
 		if err := r.carryOut(ctx, f); err != nil {
@@ -96,15 +97,19 @@ func (h *history) note(k kind, what string) {
 		return
 	}
 	h.kinds, h.starts = append(h.kinds, k), append(h.starts, now)
-	log.Printf("fault %d: %s", len(h.starts), what)
+	if log.Printf("fault %d: %s", len(h.starts), what); len(h.starts) == h.enough {
+		h.over()
+	}
 }
 
 func (r *run) resolve(ctx context.Context, f fault) (a aim, err error) {
 	a.name, a.node = string(f.target), f.pick%nodes
 	switch f.target {
 	case aRelay, aConsumer, aReceiver, aWorker:
-		i := roles[f.target].first + f.pick%roles[f.target].count
-		return aim{name: clientName(i), victims: []victim{r.clients[i]}, database: r.databaseLinks[i : i+1], broker: r.brokerLinks[i][:]}, nil
+		return r.aimAt(roles[f.target].first + f.pick%roles[f.target].count), nil
+	case theHolder:
+		i, err := r.awaitHolder(ctx)
+		return r.aimAt(i), err
 	case database:
 		a.victims, a.database = []victim{suddenPostgres{r.postgres}}, r.databaseLinks[:]
 		return a, nil
@@ -127,6 +132,10 @@ func (r *run) resolve(ctx context.Context, f fault) (a aim, err error) {
 	return a, nil
 }
 
+func (r *run) aimAt(i int) aim {
+	return aim{name: clientName(i), victims: []victim{r.clients[i]}, database: r.databaseLinks[i : i+1], broker: r.brokerLinks[i][:]}
+}
+
 func (r *run) awaitLeader(ctx context.Context, not int) (node int, err error) {
 	err = await(ctx, func(ctx context.Context) (err error) {
 		if node, err = r.cluster.leader(ctx, r.name); err == nil && node == not {
@@ -142,23 +151,23 @@ func (r *run) awaitLeader(ctx context.Context, not int) (node int, err error) {
 func (r *run) inflict(ctx context.Context, f fault, a aim) error {
 	links := slices.Concat(a.database, a.broker)
 	switch f.harm {
-	case delayBroker:
+	case delayBroker, dropBroker, killInFlight:
 		links = a.broker
-	case dropDatabase:
+	case dropDatabase, killUnmarked:
 		links = a.database
 	}
 	start := func(v victim) error { return v.Start(ctx) }
 
 	switch f.harm {
-	case kill, restart, killInFlight:
+	case kill, restart, killInFlight, killUnmarked:
 		end := victim.Kill
 		if f.harm == restart {
 			end = victim.Stop
 		}
-		if f.harm == killInFlight {
-			each(a.broker, (*testenv.Proxy).Freeze)
-			_ = wait.For(ctx, time.Second)
-			defer each(a.broker, (*testenv.Proxy).Thaw)
+		if f.harm == killInFlight || f.harm == killUnmarked {
+			each(links, (*testenv.Proxy).Freeze)
+			_ = wait.For(ctx, min(f.length, time.Second))
+			defer each(links, (*testenv.Proxy).Thaw)
 		}
 		if err := together(a.victims, end); err != nil {
 			return err
@@ -181,10 +190,10 @@ func (r *run) inflict(ctx context.Context, f fault, a aim) error {
 		each(links, func(p *testenv.Proxy) { p.Refuse(true) })
 		_ = wait.For(ctx, f.length)
 		each(links, func(p *testenv.Proxy) { p.Refuse(false) })
-	case delay, delayBroker, drop, dropDatabase:
+	case delay, delayBroker, drop, dropDatabase, dropBroker:
 		each(links, (*testenv.Proxy).Freeze)
 		_ = wait.For(ctx, f.length)
-		if f.harm == drop || f.harm == dropDatabase {
+		if f.harm != delay && f.harm != delayBroker {
 			each(links, (*testenv.Proxy).Cut)
 		}
 		each(links, (*testenv.Proxy).Thaw)

@@ -13,6 +13,7 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -26,12 +27,13 @@ const (
 )
 
 type options struct {
-	duration time.Duration
-	seed     uint64
-	rate     int
-	tenants  int
-	sinks    []string
-	planted  bool
+	duration     time.Duration
+	seed         uint64
+	rate         int
+	tenants      int
+	transactions int
+	sinks        []string
+	planted      bool
 }
 
 func main() {
@@ -47,6 +49,8 @@ func main() {
 	check := checkSinks
 	if o.planted {
 		check = checkPlanted
+	} else if o.transactions > 0 {
+		check = checkOnce
 	}
 	log.Printf("seed %d", o.seed)
 	summary, passed, err := check(ctx, o)
@@ -71,6 +75,7 @@ func parse(args []string) (o options, err error) {
 	flags.IntVar(&o.rate, "rate", 330, "committed messages a second")
 	flags.IntVar(&o.tenants, "tenants", 0, "how many more outboxes the relays serve, which are created and dropped meanwhile")
 	flags.BoolVar(&o.planted, "planted", false, "build the product with known faults, and demand that each is caught")
+	flags.IntVar(&o.transactions, "transactions", 0, "use Kafka's transactions until this many faults are over, and demand each row once")
 	seed := flags.String("seed", "", "the seed of the schedule (default: random)")
 	sink := flags.String("sink", "", "rabbitmq or kafka (default: one after the other)")
 	_ = flags.Parse(args) // it exits on an error
@@ -93,6 +98,8 @@ func parse(args []string) (o options, err error) {
 		return o, fmt.Errorf("the duration must be from %s to %s", shortestRun, longestRun)
 	case o.tenants != 0 && (o.tenants < 2 || o.tenants > mostTenants || o.planted):
 		return o, fmt.Errorf("the tenants must be from 2 to %d, and do not go with -planted", mostTenants)
+	case o.transactions != 0 && (o.transactions < 0 || o.transactions > mostOnceFaults || o.planted || o.tenants != 0 || !slices.Contains(o.sinks, "kafka")):
+		return o, fmt.Errorf("-transactions takes up to %d faults, on Kafka and without -planted or -tenants", mostOnceFaults)
 	case o.rate < 1 || float64(o.rate)*o.duration.Seconds() > mostMessages:
 		return o, fmt.Errorf("the rate must be at least 1, and give at most %d messages in the duration", mostMessages)
 	}

@@ -28,11 +28,13 @@ const (
 
 // scenario is what one run does.
 type scenario struct {
-	binaries        string // the folder
-	seed            uint64
-	duration        time.Duration
-	rate            int
-	tenantCount     int
+	binaries    string // the folder
+	seed        uint64
+	duration    time.Duration
+	rate        int
+	tenantCount int
+	// onceFaults, unless zero, turns transactions on, leaves out all but the relays, and ends the run after so many faults.
+	onceFaults      int
 	tracks          [][]fault
 	unsendableOneIn int
 	// lostAfter is how long to wait for a missing effect once the outbox and
@@ -50,7 +52,7 @@ type run struct {
 	db          *pgxpool.Pool
 	workspace   *testenv.Workspace
 
-	clients  [clients]*client
+	clients  []*client
 	writers  *writers
 	operator *operator
 	tenants  tenants
@@ -120,6 +122,9 @@ func (r *run) prepare(ctx context.Context) (err error) {
 	if err := r.prepareTenants(ctx); err != nil {
 		return err
 	}
+	if r.clients = make([]*client, clients); r.onceFaults > 0 {
+		r.clients = r.clients[:relays]
+	}
 	for i := range r.clients {
 		if r.clients[i], err = r.newClient(i); err != nil {
 			return err
@@ -149,16 +154,22 @@ func (r *run) play(ctx context.Context) (*result, error) {
 	defer attendants.Wait()
 	defer dismiss()
 	attendants.Go(func() { r.operator.work(background) })
-	attendants.Go(func() { r.watch(background) })
+	if r.onceFaults == 0 {
+		attendants.Go(func() { r.watch(background) })
+	}
 
-	log.Printf("writing %d messages a second for %s", r.rate, r.duration)
+	log.Printf("writing %d messages a second for up to %s", r.rate, r.duration)
 	start := time.Now()
 	end := start.Add(r.duration)
 	group, playing := errgroup.WithContext(ctx)
-	group.Go(func() error { r.writers.write(playing, start, end); return nil })
+	// What has begun by the end is finished.
+	beginning, over := context.WithDeadline(playing, end)
+	defer over()
+	r.history.over, r.history.enough = over, r.onceFaults
+	group.Go(func() error { r.writers.write(playing, beginning, start); return nil })
 	group.Go(func() error { return r.churn(playing, end) })
 	for _, track := range r.tracks {
-		group.Go(func() error { return r.follow(playing, track, end) })
+		group.Go(func() error { return r.follow(playing, beginning, track) })
 	}
 	if err := errors.Join(group.Wait(), ctx.Err()); err != nil {
 		return nil, err
@@ -166,7 +177,11 @@ func (r *run) play(ctx context.Context) (*result, error) {
 
 	log.Print("all is healed; waiting for the rest")
 	healed := time.Now()
-	failures := []error{r.drain(ctx)}
+	drain, judge := r.drain, r.judge
+	if r.onceFaults > 0 {
+		drain, judge = r.drainOutbox, r.judgeOnce
+	}
+	failures := []error{drain(ctx)}
 	log.Printf("done waiting after %s", time.Since(healed).Round(time.Second))
 	// One working relay would drain the outbox and hide two that are wedged.
 	failures = append(failures, r.awaitReady(ctx))
@@ -175,7 +190,7 @@ func (r *run) play(ctx context.Context) (*result, error) {
 	for _, c := range r.clients {
 		failures = append(append(failures, c.Stop()), c.failures...)
 	}
-	return r.judge(ctx, errors.Join(failures...))
+	return judge(ctx, errors.Join(failures...))
 }
 
 // watch tells the writers how far the slower of consumers and workers is, and now and then the user.

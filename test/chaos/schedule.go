@@ -10,6 +10,7 @@ type target string
 
 const (
 	aRelay    target = "a relay"
+	theHolder target = "the relay that holds the destination"
 	aConsumer target = "a consumer"
 	aReceiver target = "a receiver"
 	aWorker   target = "a worker"
@@ -34,11 +35,14 @@ const (
 	delay harm = "delay the traffic of"
 	// drop holds traffic back and then loses it with the connections.
 	drop harm = "drop the traffic of"
-	// These two part a client from one side only.
+	// These part a client from one side only.
 	delayBroker  harm = "delay the broker traffic of"
+	dropBroker   harm = "drop the broker traffic of"
 	dropDatabase harm = "drop the database traffic of"
 	// killInFlight kills a client while it waits for the broker.
 	killInFlight harm = "kill in flight"
+	// killUnmarked kills one that may have sent what it cannot mark.
+	killUnmarked harm = "kill before the mark"
 	// These two are the operator's commands, given in the midst of the faults.
 	replay         harm = "replay from"
 	pauseAndResume harm = "pause and resume"

@@ -144,7 +144,9 @@ func (r *run) startWriting(ctx context.Context, t *tenant, random *rand.Rand) er
 			before, now := t.committed.Load(), time.Now()
 			t.seed = own.Uint64()
 			t.consumed.Store(before)
-			t.write(ctx, now.Add(-time.Duration(before)*time.Second/time.Duration(t.rate)), now.Add(spell()))
+			beginning, over := context.WithTimeout(ctx, spell())
+			t.write(ctx, beginning, now.Add(-time.Duration(before)*time.Second/time.Duration(t.rate)))
+			over()
 			r.tenants.committed.Add(t.committed.Load() - before)
 		}
 	})

@@ -60,15 +60,15 @@ func newWriters(sc scenario, db *pgxpool.Pool, schema, topic string, log *audit.
 }
 
 func (w *writers) farAhead() bool {
-	return w.committed.Load()-w.consumed.Load() > int64(longestLead*w.rate)
+	return w.onceFaults == 0 && w.committed.Load()-w.consumed.Load() > int64(longestLead*w.rate)
 }
 
-func (w *writers) write(ctx context.Context, start, end time.Time) {
+func (w *writers) write(ctx, beginning context.Context, start time.Time) {
 	var group sync.WaitGroup
 	for n := range steadyWriters + lateWriters {
 		random := rand.New(rand.NewPCG(w.seed, uint64(100+n)))
 		group.Go(func() {
-			for ctx.Err() == nil && time.Now().Before(end) {
+			for beginning.Err() == nil {
 				// The pace counts from the start, so writers catch up after an outage.
 				due := start.Add(time.Duration(w.committed.Load()) * time.Second / time.Duration(w.rate))
 				if n >= steadyWriters {

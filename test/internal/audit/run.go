@@ -17,6 +17,7 @@ const (
 	Flood           Kind = "was one duplicate more than a fault may cause"
 	NotReplayed     Kind = "was replayed, but never arrived with its replay header"
 	StrayReplay     Kind = "arrived with a replay header that nobody asked for"
+	Repeated        Kind = "arrived again, and not as a replay"
 	SentInPause     Kind = "was written during a pause, and arrived before the resume"
 )
 
@@ -71,17 +72,38 @@ type RunVerdict struct {
 // JudgeRun is Judge with more demands: each committed row had exactly one
 // effect, in its key's order, unless the operator discarded it.
 func JudgeRun(run Run) RunVerdict {
-	arrivals, firstAt := make([]Arrival, len(run.Deliveries)), run.firstArrivals()
+	v, writes, firstAt := judgeDeliveries(run)
+	v.checkEffects(run.Effects, writes, firstAt)
+	return v
+}
+
+func judgeDeliveries(run Run) (v RunVerdict, writes []write, firstAt map[string]time.Time) {
+	arrivals := make([]Arrival, len(run.Deliveries))
 	for i, d := range run.Deliveries {
 		arrivals[i] = d.Arrival
 	}
-	v := RunVerdict{Verdict: Judge(run.Log, arrivals, run.Statuses), Effects: len(run.Effects)}
-	writes := run.Log.snapshot()
+	v = RunVerdict{Verdict: Judge(run.Log, arrivals, run.Statuses), Effects: len(run.Effects)}
+	writes, firstAt = run.Log.snapshot(), run.firstArrivals()
 	v.checkRows(run, writes, firstAt)
-	v.checkEffects(run.Effects, writes, firstAt)
 	v.checkPauses(run.Pauses, writes, firstAt)
 	v.checkReplays(run)
 	v.checkDuplicates(run)
+	return v, writes, firstAt
+}
+
+// JudgeOnce is for a consumer without an inbox, which has read the whole stream
+// one time. It has no effects, and no duplicate is allowed.
+func JudgeOnce(run Run) RunVerdict {
+	run.Faults, run.DuplicatesPerFault = nil, len(run.Deliveries)
+	v, _, _ := judgeDeliveries(run)
+	seen := map[[2]string]bool{}
+	for _, d := range run.Deliveries {
+		if send := [2]string{d.ID, d.Replay}; seen[send] {
+			v.report(Repeated, d.ID, d.Key)
+		} else {
+			seen[send] = true
+		}
+	}
 	return v
 }
 
