@@ -28,7 +28,7 @@ type Message struct {
 	Status      string  `json:"status"`
 	Topic       string  `json:"topic"`
 	Key         *string `json:"key"`
-	Size        int     `json:"size"` // of the body and headers, in bytes
+	Size        int     `json:"size"` // of the body, headers and properties, in bytes
 	Attempts    int     `json:"attempts"`
 	Replays     int     `json:"replays"`
 	LastError   string  `json:"last_error"`

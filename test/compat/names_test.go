@@ -99,6 +99,8 @@ const catalogSQL = `
 	UNION ALL
 	SELECT format('trigger %s on %s', tgname, tgrelid::regclass) FROM pg_trigger WHERE NOT tgisinternal`
 
+var lastOptional = regexp.MustCompile(`, [^,]+ DEFAULT [^,]+\) returns`)
+
 // namesOf returns all that a version shows on a site.
 func namesOf(s *site, v version) names {
 	found := s.exercise(v)
@@ -107,7 +109,10 @@ func namesOf(s *site, v version) names {
 		found.add("variable %s", variable[1])
 	}
 	for _, object := range s.column(catalogSQL) {
-		found.add("%s", object)
+		// A function that gains an optional argument still takes every earlier call.
+		for ; !found[object]; object = lastOptional.ReplaceAllString(object, ") returns") {
+			found.add("%s", object)
+		}
 	}
 	return found
 }
