@@ -23,7 +23,7 @@ var sinkKinds = []struct {
 	{"stdout", cloudevents.KafkaPrefix, func() sinkSettings { return &stdoutSettings{} }},
 	{"mqtt", cloudevents.MQTTPrefix, func() sinkSettings { return &mqttSettings{} }},
 	{"sqs", cloudevents.KafkaPrefix, func() sinkSettings { return &sqsSettings{} }},
-	{"nats", cloudevents.NATSPrefix, func() sinkSettings { return &natsSettings{} }},
+	{"nats", cloudevents.HTTPPrefix, func() sinkSettings { return &natsSettings{} }},
 	{"servicebus", cloudevents.AMQPPrefix, func() sinkSettings { return &serviceBusSettings{} }},
 	{"webhook", cloudevents.HTTPPrefix, func() sinkSettings { return &webhookSettings{} }},
 }

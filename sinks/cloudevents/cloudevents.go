@@ -27,11 +27,10 @@ import (
 // What each protocol binding puts before an attribute's name in binary mode.
 const (
 	KafkaPrefix = "ce_"
-	NATSPrefix  = "ce-"
 	// AMQPPrefix is the one of the binding's two spellings that the Go SDK reads.
 	AMQPPrefix = "cloudEvents:"
 	MQTTPrefix = ""
-	// HTTPPrefix also has values percent-encoded, as its binding asks.
+	// HTTPPrefix also has values percent-encoded, as its binding asks. NATS shares it.
 	HTTPPrefix = "ce-"
 )
 

@@ -126,7 +126,10 @@ func TestAPlainSubscriberIsNoStream(t *testing.T) {
 		}
 		requireResult(t, results[len(batch)], sinks.Confirmed, "")
 	}
-	assert.Len(t, heard, len(batch), "the second try was sent, and waited for")
+	for range batch {
+		<-heard
+	}
+	assert.Empty(t, heard, "the second try was sent, and waited for")
 
 	// The subscriber's reply may come first, and must not hide the stream's.
 	for _, m := range batch {

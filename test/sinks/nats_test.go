@@ -163,6 +163,15 @@ func TestANATSClusterThatLosesAServerChargesNoMessage(t *testing.T) {
 	r.Commit(rig.Spread(100, "k", 10)...)
 	r.AwaitRows(0, `status <> 'sent'`)
 
+	// Replicas note an id apart from storing its message, and must not drop the retry.
+	full := natstest.NewStream(t, js, jetstream.StreamConfig{Replicas: 3, MaxMsgs: 1, Discard: jetstream.DiscardNew})
+	r.Exec(`INSERT INTO outbox.messages (topic, payload) VALUES ($1, 'x'), ($1, 'y')`, full.Topic)
+	r.AwaitRows(1, `status = 'retrying' AND last_error LIKE '%maximum messages exceeded%'`)
+	require.NoError(t, full.Purge(t.Context(), jetstream.WithPurgeSequence(2)))
+	r.AwaitRows(0, `status <> 'sent'`)
+	rig.Await(t, "the retry in the stream", func() bool { _, err := full.GetMsg(t.Context(), 2); return err == nil })
+	r.Exec(`DELETE FROM outbox.messages WHERE topic = $1`, full.Topic)
+
 	r.Commit(rig.Spread(500, "k", 10)...)
 	require.NoError(t, victim.Kill())
 	r.Commit(rig.Spread(100, "k", 10)...)
