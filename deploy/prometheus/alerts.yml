@@ -173,6 +173,15 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of the deliveries to {{ $labels.consumer }} are duplicates."
 
+      # It mostly happens as a relay starts, before a scrape has seen the count at zero.
+      - alert: OutboxDuplicateRate
+        expr: |
+          sum by (namespace, job, outbox, destination) (
+            outbox_relay_transaction_gaps_total > 0 unless outbox_relay_transaction_gaps_total == outbox_relay_transaction_gaps_total offset 1h)
+        labels: {severity: critical, seen_by: transactions}
+        annotations:
+          summary: Messages for {{ $labels.destination }}{{ with $labels.outbox }} in {{ . }}{{ end }} may have reached Kafka twice in spite of transactions.
+
       # A publish without an answer is repeated, though it may have arrived.
       - alert: OutboxDuplicateRate
         expr: |

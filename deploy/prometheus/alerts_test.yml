@@ -200,6 +200,19 @@ tests:
           - exp_labels: {destination: flaky, severity: warning, seen_by: relay}
             exp_annotations: {summary: "25% of the publishes for flaky get no answer, and may arrive twice."}
 
+  - name: a lost record of a transaction, for an hour
+    interval: 1m
+    input_series:
+      - {series: 'outbox_relay_transaction_gaps_total{destination="lost"}', values: 1+0x70}
+      - {series: 'outbox_relay_transaction_gaps_total{destination="sound"}', values: 0+0x70}
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: OutboxDuplicateRate
+        exp_alerts:
+          - exp_labels: {destination: lost, severity: critical, seen_by: transactions}
+            exp_annotations: {summary: Messages for lost may have reached Kafka twice in spite of transactions.}
+      - {eval_time: 70m, alertname: OutboxDuplicateRate, exp_alerts: []}
+
   - name: a stuck tenant, beside one that is paused, one that flows and one that is dropped
     interval: 1m
     input_series:

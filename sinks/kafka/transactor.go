@@ -24,8 +24,8 @@ const (
 	mostTransactors = 64
 	// longestTransaction is a broker's default for transaction.max.timeout.ms.
 	longestTransaction = 15 * time.Minute
-	// recordRetries take about as long as patience.
-	recordRetries = 8
+	// recordRetries, with retryPause between them, take about as long as patience.
+	recordRetries = 15
 )
 
 var errNeedsTransaction = errors.New("the Kafka sink has a transactional id, so give it to the relay as it is, without a wrapper of your own")
@@ -56,7 +56,7 @@ func (s *Sink) openTransactor(ctx context.Context, name string, timeout time.Dur
 		kgo.TransactionalID(t.name), kgo.TransactionTimeout(min(timeout, longestTransaction)),
 		kgo.ManualFlushing(), kgo.RecordPartitioner(kgo.ManualPartitioner()), kgo.RecordRetries(recordRetries),
 		kgo.BrokerMaxWriteBytes(int32(s.maxRequestBytes)), kgo.ProducerBatchMaxBytes(int32(s.maxRequestBytes)), kgo.WithCompressor(t),
-		kgo.ConcurrentTransactionsBackoff(5 * time.Millisecond),
+		kgo.MetadataMinAge(retryPause), kgo.ConcurrentTransactionsBackoff(5 * time.Millisecond),
 	})...)
 	if err != nil {
 		return nil, nil, err
