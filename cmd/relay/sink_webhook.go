@@ -27,7 +27,7 @@ func (s *webhookSettings) endpoint() (webhook.Endpoint, error) {
 	url, urlErr := s.URL.Read()
 	secrets, secretErr := s.Secret.Read()
 	authorization, authorizationErr := s.Authorization.Read()
-	e := webhook.Endpoint{URL: strings.TrimSpace(url), Authorization: strings.TrimSpace(authorization)}
+	e := webhook.Endpoint{URL: config.Clean(url), Authorization: config.Clean(authorization)}
 	for _, item := range config.Split(secrets) {
 		e.Secrets = append(e.Secrets, strings.Fields(item)...)
 	}

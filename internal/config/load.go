@@ -126,6 +126,9 @@ func clean(text string) string {
 	return text
 }
 
+// Clean takes the space and quotes from around a file's value, as Load does for a variable's.
+func Clean(text string) string { return clean(text) }
+
 // Split cuts a list at commas and line ends, and leaves out empty items.
 func Split(text string) []string {
 	var items []string

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
-	"net/http"
 	"slices"
 	"strings"
 
@@ -38,8 +37,8 @@ func isReserved(name string) bool {
 // headersOf returns the headers that depend on the message alone. Their names
 // are in lower case, since net/http silently repeats a request in which it
 // finds the spelling Idempotency-Key or X-Idempotency-Key.
-func headersOf(m *sinks.Message) (http.Header, error) {
-	h := make(http.Header, len(m.Headers)+10)
+func headersOf(m *sinks.Message) (map[string][]string, error) {
+	h := make(map[string][]string, len(m.Headers)+10)
 	for _, header := range m.Headers {
 		if !httpguts.ValidHeaderFieldName(header.Name) {
 			return nil, fmt.Errorf("HTTP does not allow the header name %.80q", header.Name)

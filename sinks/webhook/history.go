@@ -27,6 +27,7 @@ type suspect struct {
 	tries   int
 	strikes int // tries in which it was singled out
 	judged  time.Time
+	alone   bool // no other message failed between its last two tries
 }
 
 // note takes each answer as it comes.
@@ -67,7 +68,7 @@ func (h *history) accuse(id string, began time.Time) (s suspect, singledOut bool
 	if singledOut = !h.worked.Before(began) || s.strikes > 0 && other.at.Before(h.worked); singledOut {
 		s.strikes++
 	}
-	s.tries, s.judged = s.tries+1, time.Now()
+	s.tries, s.judged, s.alone = s.tries+1, time.Now(), other.at.Before(began)
 	h.suspects[id] = s
 	return s, singledOut
 }

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net"
 	"slices"
+	"strings"
 
 	"golang.org/x/net/http/httpguts"
 
@@ -31,9 +32,9 @@ func (s *Sink) Inspect(ctx context.Context, routes []sinks.Route) []sinks.Findin
 	} else if err != nil {
 		add(sinks.Failure, "endpoint", err.Error(), "Start the endpoint, or correct RELAY_WEBHOOK_URL.")
 	} else {
-		add(sinks.Fine, "endpoint", fmt.Sprintf("%s://%s takes connections; only a message can test the path and the secret", t.url.Scheme, t.address), "")
+		add(sinks.Fine, "endpoint", fmt.Sprintf("%s://%s takes connections; a wrong path or secret shows only in a running relay's log and /readyz", t.url.Scheme, t.address), "")
 	}
-	if host := t.url.Hostname(); t.url.Scheme == "http" && host != "localhost" && !net.ParseIP(host).IsLoopback() {
+	if host := strings.ToLower(t.url.Hostname()); t.url.Scheme == "http" && host != "localhost" && !net.ParseIP(host).IsLoopback() {
 		add(sinks.Warning, "encryption", "messages cross the network unencrypted", "Use an https:// URL.")
 	}
 	if i := slices.IndexFunc(t.keys, func(key []byte) bool { return len(key) < shortestKey }); i >= 0 {

@@ -79,11 +79,12 @@ func (s *Sink) judge(id string, k kind, began time.Time) sinks.Outcome {
 		return sinks.Unknown
 	}
 	suspect, singledOut := s.history.accuse(id, began)
-	silent := k == timedOut || k == hungUp
+	// An overloaded endpoint lets some messages through while others time out, by chance.
+	breaks := suspect.strikes >= refusal.Strikes && (k == hungUp || k == timedOut && suspect.alone)
 	switch {
-	case singledOut && (k == failed || silent && suspect.strikes >= refusal.Strikes):
+	case singledOut && (k == failed || breaks):
 		return sinks.Refused
-	case singledOut, k == failed, silent && suspect.tries > 1:
+	case singledOut, k == failed, k != misdirected && suspect.tries > 1:
 		return sinks.PushedBack
 	default:
 		return sinks.Unknown

@@ -68,7 +68,7 @@ type answer struct {
 }
 
 // post makes one request, and never a second once a byte of it has left.
-func (s *Sink) post(call context.Context, m *sinks.Message, header http.Header, timeout time.Duration) answer {
+func (s *Sink) post(call context.Context, m *sinks.Message, header map[string][]string, timeout time.Duration) answer {
 	t, a := s.target.Load(), answer{began: time.Now()}
 	ctx, cancel := context.WithTimeout(call, timeout)
 	defer cancel()
@@ -103,12 +103,12 @@ func (s *Sink) post(call context.Context, m *sinks.Message, header http.Header, 
 	return a
 }
 
-func (t *target) request(m *sinks.Message, header http.Header) *http.Request {
+func (t *target) request(m *sinks.Message, header map[string][]string) *http.Request {
 	now := strconv.FormatInt(time.Now().Unix(), 10)
 	header["webhook-timestamp"], header["webhook-signature"] = []string{now}, []string{t.sign(m.ID, now, m.Body)}
-	header.Set("User-Agent", "outbox-relay")
+	header["User-Agent"] = []string{"outbox-relay"}
 	if t.authorization != "" {
-		header.Set("Authorization", t.authorization)
+		header["Authorization"] = []string{t.authorization}
 	}
 	request := &http.Request{Method: http.MethodPost, URL: t.url, Header: header, ContentLength: int64(len(m.Body))}
 	if len(m.Body) > 0 {

@@ -49,14 +49,41 @@ func TestAMessageThatGetsNoAnswerStepsAside(t *testing.T) {
 	for _, topic := range []string{"hang", "hang up"} {
 		t.Run(topic, func(t *testing.T) {
 			t.Parallel()
-			s, _ := pair(t, Config{Timeout: time.Second})
+			s, _ := pair(t, Config{})
 			m := messages(topic)[0]
-			assert.Equal(t, "unknown", publish(t, s, m), "it may be an outage")
-			assert.Equal(t, "pushed_back", publish(t, s, m))
+			try := func() string {
+				if topic == "hang" {
+					s.cfg.Timeout = 300 * time.Millisecond
+					defer func() { s.cfg.Timeout = time.Minute }()
+				}
+				results := s.Publish(t.Context(), []sinks.Message{m})
+				// On a loaded machine, so short a time can run out before the connection is made.
+				for n := 0; n < 20 && strings.HasPrefix(results[0].Err.Error(), "connect to"); n++ {
+					results = s.Publish(t.Context(), []sinks.Message{m})
+				}
+				return outcomes(results)
+			}
+			require.Equal(t, "confirmed", publish(t, s, messages("a")...))
+			assert.Equal(t, "unknown", try(), "it may be an outage")
+			assert.Equal(t, "pushed_back", try(), "it steps aside even alone")
 			for _, want := range []string{"pushed_back", "pushed_back", "refused"} {
-				assert.Equal(t, want+" confirmed", publish(t, s, m, messages("a")[0]))
+				require.Equal(t, "confirmed", publish(t, s, messages("a")...))
+				assert.Equal(t, want, try())
 			}
 		})
+	}
+}
+
+func TestAnOverloadedEndpointChargesNobody(t *testing.T) {
+	t.Parallel()
+	var s Sink
+	for range 5 {
+		began := time.Now()
+		s.history.note("lucky", answer{kind: accepted, began: began})
+		s.history.note("a", answer{kind: timedOut})
+		s.history.note("b", answer{kind: timedOut})
+		assert.Equal(t, sinks.PushedBack, s.judge("a", timedOut, began))
+		assert.Equal(t, sinks.PushedBack, s.judge("b", timedOut, began))
 	}
 }
 

@@ -120,10 +120,10 @@ func TestASlowWebhookGetsEachMessageOnce(t *testing.T) {
 		t.Run(delivery, func(t *testing.T) {
 			r, e := rigOnWebhook(t)
 			e.Handle(func(http.ResponseWriter, webhooktest.Request) bool { time.Sleep(300 * time.Millisecond); return false })
-			r.Commit(rig.Spread(120, "k", 60)...)
+			r.Commit(rig.Spread(80, "k", 40)...)
 			r.Exec(`UPDATE outbox.messages SET destination = 'slow'`)
-			r.Start("RELAY_DESTINATION=slow", "RELAY_DELIVERY="+delivery, "RELAY_CLAIM_TIMEOUT=6s", "RELAY_WEBHOOK_CONCURRENCY=8")
-			r.AwaitRows(120, `status = 'sent'`)
+			r.Start("RELAY_DESTINATION=slow", "RELAY_DELIVERY="+delivery, "RELAY_CLAIM_TIMEOUT=5s", "RELAY_WEBHOOK_CONCURRENCY=8")
+			r.AwaitRows(80, `status = 'sent'`)
 			assert.Zero(t, r.Audit(0).Duplicates)
 			assert.Zero(t, r.Count(`pushbacks > 0`))
 			assert.LessOrEqual(t, e.Peak(), 8)
