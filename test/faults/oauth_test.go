@@ -80,7 +80,7 @@ func TestKafkaLoginsOutliveTheirTokens(t *testing.T) {
 		assert.LessOrEqual(t, issued.Load(), 2*int64(1+time.Since(began)/time.Second), "each process keeps its token for all its connections")
 	})
 
-	t.Run("file", func(t *testing.T) {
+	t.Run("file, with transactions", func(t *testing.T) {
 		t.Parallel()
 		file := newRotating(t, signToken(key, "kafka", tokenLife))
 		var stale atomic.Bool
@@ -94,7 +94,8 @@ func TestKafkaLoginsOutliveTheirTokens(t *testing.T) {
 				}
 			}
 		}()
-		outliveTokens(on(t, broker.NewKafka(node, nil)), stale.Store, "the token's life ends", with(bearer, "RELAY_KAFKA_OAUTH_TOKEN_FILE="+string(file)))
+		outliveTokens(on(t, broker.NewKafka(node, nil)), stale.Store, "the token's life ends", with(bearer,
+			"RELAY_KAFKA_OAUTH_TOKEN_FILE="+string(file), "RELAY_KAFKA_TRANSACTIONS=true", "RELAY_KAFKA_TRANSACTIONAL_ID=tokens"))
 	})
 
 	t.Run("the doctor on a refused token", func(t *testing.T) {
