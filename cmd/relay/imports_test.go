@@ -36,7 +36,7 @@ func TestImportGraph(t *testing.T) {
 		"sinks/nats":       {"./sinks$", "./sinks/internal/", "github.com/nats-io/"},
 		"sinks/stdout":     {"./sinks$"},
 		"sinks/rabbitmq":   {"./sinks$", "./sinks/internal/", "github.com/rabbitmq/amqp091-go", "golang.org/x/"},
-		"sinks/kafka":      {"./sinks$", "./sinks/internal/", "./internal/wait$", "./internal/kafkaauth$", "./internal/remedy$", "github.com/twmb/franz-go", "golang.org/x/"},
+		"sinks/kafka":      {"./sinks$", "./sinks/internal/", "./internal/wait$", "./internal/kafkaauth$", "./internal/remedy$", "./internal/transactional$", "github.com/twmb/franz-go", "golang.org/x/"},
 	} {
 		format := `{{if and .Module .Module.Main}}{{join .Imports "\n"}}{{end}}`
 		out, err := exec.CommandContext(t.Context(), "go", "list", "-deps", "-f", format, testenv.Module+"/"+pkg).Output()

@@ -7,6 +7,8 @@ import (
 	"net/url"
 	"time"
 
+	"github.com/google/uuid"
+
 	"github.com/outboxrelay/outbox-relay/internal/outboxdb"
 	"github.com/outboxrelay/outbox-relay/internal/rules"
 	"github.com/outboxrelay/outbox-relay/internal/transactional"
@@ -157,7 +159,8 @@ func (w *worker) commit(ctx context.Context, wave *wave, messages []sinks.Messag
 	return w.holder.producer.Commit(ctx, messages, func(indexes []int) []byte {
 		receipt := rules.Receipt{Number: w.claim.Hold.Receipts + 1, Rows: make([]rules.ReceiptRow, len(indexes))}
 		for n, m := range indexes {
-			receipt.Rows[n] = rules.ReceiptRowOf(&w.batch.Rows[wave.rows[wave.sent[m]]])
+			row := &w.batch.Rows[wave.rows[wave.sent[m]]]
+			receipt.Rows[n] = rules.ReceiptRow{ID: uuid.MustParse(row.ID), Seq: row.Seq, CreatedMicros: row.CreatedAt.UnixMicro(), Replays: int32(row.Replays)}
 		}
 		return receipt.Encode()
 	})

@@ -4,8 +4,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-
-	"github.com/google/uuid"
 )
 
 // MostReceiptRows keeps a receipt well below a broker's usual limit of 1 MB.
@@ -23,11 +21,6 @@ type ReceiptRow struct {
 	Seq           int64
 	CreatedMicros int64
 	Replays       int32
-}
-
-// ReceiptRowOf takes a row whose id is a UUID.
-func ReceiptRowOf(row *Row) ReceiptRow {
-	return ReceiptRow{uuid.MustParse(row.ID), row.Seq, row.CreatedAt.UnixMicro(), int32(row.Replays)}
 }
 
 // A receipt is stored as its head and its rows, big-endian. Later releases must read it.

@@ -134,3 +134,13 @@ func TestADroppedRowMayReachOneConsumerOnly(t *testing.T) {
 	assert.Equal(t, []Violation{{DoubleEffect, "K:2", ""}}, judge("K:1", "K:1 K:2 K:2"))
 	assert.Equal(t, []Violation{{NoEffect, "K:1", "K"}}, judge("K:1 K:2", ""))
 }
+
+func TestJudgeOnceAllowsNoCopyButAReplay(t *testing.T) {
+	const all = "K:1 K:2 L:1 :1 :2"
+	assert.Empty(t, JudgeOnce(Run{Log: exampleLog(), Deliveries: deliveries(all)}).Violations)
+	assert.Equal(t, []Violation{{Repeated, "K:1", "K"}}, JudgeOnce(Run{Log: exampleLog(), Deliveries: deliveries(all + " K:1")}).Violations)
+
+	replayed := Run{Log: exampleLog(), Deliveries: deliveries(all + " L:1"), Replays: map[string]bool{"L:1": true}}
+	replayed.Deliveries[5].Replay = "1"
+	assert.Empty(t, JudgeOnce(replayed).Violations)
+}
