@@ -4,6 +4,7 @@ package sinks
 
 import (
 	"context"
+	"crypto/rand"
 	"fmt"
 	"os"
 	"os/exec"
@@ -78,10 +79,10 @@ func TestARefusedRowIsRetriedAndASentOneReplayedOnNATS(t *testing.T) {
 	t.Parallel()
 	url := testenv.SharedNATS(t).URL()
 	js := natstest.Connect(t, url)
-	r := rig.OnTopic(t, "invoices", nil, "RELAY_SINK=nats", "RELAY_NATS_URL="+url)
+	r := rig.OnTopic(t, "invoices."+rand.Text(), nil, "RELAY_SINK=nats", "RELAY_NATS_URL="+url)
 	id := r.Commit(rig.Row{Key: "k"})[0]
 	r.Start("RELAY_MAX_ATTEMPTS=1")
-	r.AwaitRows(1, `status = 'dead' AND last_error LIKE '%no stream takes the subject "invoices"%'`)
+	r.AwaitRows(1, `status = 'dead' AND last_error LIKE '%no stream takes the subject "invoices.%'`)
 	out, err := relayCommand(r, url, "doctor")
 	require.Error(t, err)
 	assert.Contains(t, out, "Create a stream for it")
