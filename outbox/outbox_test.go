@@ -127,7 +127,7 @@ func TestEveryFieldReachesItsColumn(t *testing.T) {
 		Topic: "to", Key: `k'"\`, Payload: []byte("p"), Type: "ty", ContentType: "c", Headers: map[string]string{"h": "é"},
 		ID: strings.ToUpper(id), Destination: "d", Exchange: "e", LockKey: true,
 		Properties: map[string]any{"app_id": `\u0000`, "timestamp": time.Unix(0, 0).UTC(), "key_base64": []byte{255}},
-		DeliverAt: time.Unix(1, 500_000_000).In(time.FixedZone("odd", 3617)), ExpiresAt: time.Unix(2, 0),
+		DeliverAt:  time.Unix(1, 500_000_000).In(time.FixedZone("odd", 3617)), ExpiresAt: time.Unix(2, 0),
 	}, outbox.Message{Topic: "bare", Headers: map[string]string{}})
 	require.NoError(t, err)
 	assert.Equal(t, id, ids[0])

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"testing"
+	"time"
 
 	amqp "github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/assert"
@@ -38,4 +39,23 @@ func TestPropertiesReachTheirBrokerOrMakeADeadLetter(t *testing.T) {
 		r.Exec(`UPDATE outbox.messages SET properties = NULL, status = 'pending' WHERE id = $1`, bad)
 		r.AwaitRows(4, `status = 'sent'`)
 	})
+}
+
+func TestKafkasTransactionsHonourProperties(t *testing.T) {
+	r := newOnceRig(t)
+	r.Exec(`INSERT INTO outbox.messages (topic, key, payload, properties) VALUES
+		($1, 'partition', 'p', '{"partition": 300}'),
+		($1, 'timestamp', 'p', jsonb_build_object('partition', 1, 'timestamp', now() + interval '1 year')),
+		($1, 'key_base64', 'p', '{"key_base64": "?"}'),
+		($1, 'good', 'p', jsonb_build_object('partition', 1, 'timestamp', now() - interval '1 day', 'key_base64', 'AP8='))`, r.Topic)
+	r.start()
+	r.AwaitRows(3, `status = 'dead' AND last_error ~ ('the property ' || key)`)
+	r.AwaitRows(1, `status = 'sent'`)
+	got := r.Messages()
+	require.Len(t, got, 1)
+	for _, m := range got {
+		record := m.Raw.(*kgo.Record)
+		assert.Equal(t, []any{int32(1), []byte{0, 255}}, []any{record.Partition, record.Key})
+		assert.Greater(t, time.Since(record.Timestamp), 22*time.Hour)
+	}
 }
