@@ -27,7 +27,7 @@ func TestPropertiesPlaceAndStampRecords(t *testing.T) {
 		`{"partition": 6.0, "timestamp": 0, "key_base64": "AP\n8="}`,
 		`{"partition": "6", "key_base64": ""}`,
 		`{"timestamp": "2020-01-01T01:00:00.123456+01:00", "key_base64": "a2V5LTY"}`,
-		`{"timestamp": "2020-01-01 05:30:00.123+05:30", "key_base64": "a2V5LTY="}`,
+		`{"timestamp": "2020-01-01 05:30:00.123+05:30", "key_base64": " a2V5LTY= "}`,
 		`{"timestamp": "2020-01-01 00:00:00.123+00"}`,
 		`{"timestamp": 1577836800123.456}`,
 	}

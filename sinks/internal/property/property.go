@@ -102,7 +102,7 @@ func (r *Reader) Base64(name string) (decoded []byte, given bool) {
 		return nil, false
 	}
 	text, given := r.scalar(name, want)
-	decoded, err := base64.RawStdEncoding.DecodeString(strings.TrimRight(text, "=\r\n"))
+	decoded, err := base64.RawStdEncoding.DecodeString(strings.TrimRight(strings.TrimSpace(text), "=\r\n"))
 	if err != nil {
 		r.Fail(name, "must be %s: %v", want, err)
 	}
