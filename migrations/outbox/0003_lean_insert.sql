@@ -26,7 +26,7 @@ BEGIN
     -- are two characters in UTF-8 alone: a test of the encoding that the planner does once.
     IF num_nonnulls(NEW.exchange, NEW.payload_binary, NEW.type, NEW.content_type,
                     NEW.headers, NEW.properties, NEW.deliver_at, NEW.lane, NEW.size) = 0 THEN
-        IF octet_length(nullif(NEW.topic, '') || NEW.key) + octet_length(NEW.payload) / 32768 <= 1024
+        IF octet_length(nullif(NEW.topic, '') || NEW.key) <= 1024 AND octet_length(NEW.payload) <= 67108864
             AND NEW.destination = 'default' AND NEW.status = 'pending'
             AND length(E'\xe3\xa1\xa1\xe3\xa1\xa1') = 2 AND pg_try_advisory_xact_lock_shared(1869968482, 1)
         THEN
