@@ -154,7 +154,7 @@ func (s *kafkaSettings) issuedToken() (tokenSource, error) {
 		return nil, fmt.Errorf("%s is %s: expected either %s_FILE, or all of %s, %s and %s",
 			s.Mechanism.Name(), s.Mechanism.Value, s.Token.Name(), s.TokenURL.Name(), s.ClientID.Name(), s.ClientSecret.Name())
 	}
-	client := oauth.Client{Credentials: credentials(&s.ClientID, &s.ClientSecret), Scopes: s.Scope.Value, Audience: s.Audience.Value}
+	client := oauth.Client{Credentials: s.clientCredentials, Scopes: s.Scope.Value, Audience: s.Audience.Value}
 	_, _, secretErr := client.Credentials()
 	var urlErr, caErr error
 	if client.URL, urlErr = url.Parse(s.TokenURL.Value); urlErr != nil || !isPlainWebURL(client.URL) {
@@ -164,6 +164,12 @@ func (s *kafkaSettings) issuedToken() (tokenSource, error) {
 		client.Authorities, caErr = config.Authorities(&s.IssuerCAFile)
 	}
 	return client.Token, errors.Join(secretErr, urlErr, caErr)
+}
+
+func (s *kafkaSettings) clientCredentials() (id, secret string, err error) {
+	id, idErr := s.ClientID.Line()
+	secret, err = s.ClientSecret.Line()
+	return id, secret, errors.Join(idErr, err)
 }
 
 func isPlainWebURL(u *url.URL) bool {

@@ -212,4 +212,21 @@ func TestKafkaLoginSettings(t *testing.T) {
 			assert.Equal(t, "a.b-c_", token)
 		}
 	})
+
+	t.Run("a client's id and secret as people save them", func(t *testing.T) {
+		file := fileWith(t, "old")
+		s, err := loadKafka(t, client+";K_OAUTH_CLIENT_ID=;K_OAUTH_CLIENT_SECRET=;K_OAUTH_CLIENT_ID_FILE="+file+";K_OAUTH_CLIENT_SECRET_FILE="+file)
+		require.NoError(t, err)
+		for text, want := range map[string]string{
+			"hu sh~": "hu sh~", "\uFEFFhush \r\n": "hush", "\"hush\"\n": "hush", "\n\t'hush'\n\n": "hush",
+			"\xff\xfeh\x00u\x00": "", "hush\nhush": "", " \n": "",
+		} {
+			require.NoError(t, os.WriteFile(file, []byte(text), 0o600))
+			id, secret, err := s.clientCredentials()
+			assert.Equal(t, []string{want, want}, []string{id, secret})
+			if want == "" {
+				assert.ErrorContains(t, err, "RELAY_KAFKA_OAUTH_CLIENT_SECRET_FILE is not valid")
+			}
+		}
+	})
 }

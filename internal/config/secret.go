@@ -39,15 +39,23 @@ func (s *Secret) Read() (string, error) {
 	return text, nil
 }
 
-var bearerToken = regexp.MustCompile(`^(?i:bearer +)?([\w.~+/:=-]+)$`)
+var (
+	oneLine     = regexp.MustCompile(`^([^\x00-\x1f\x7f\x{FFFD}]+)$`)
+	bearerToken = regexp.MustCompile(`^(?i:bearer +)?([\w.~+/:=-]+)$`)
+)
 
-// Token is Read for a bearer token, which may have been saved with quotes or the word Bearer.
-func (s *Secret) Token() (string, error) {
+// Line is Read for a value that may have been saved with space or quotes around it.
+func (s *Secret) Line() (string, error) { return s.matching(oneLine) }
+
+// Token is Line for a bearer token, which may also follow the word Bearer.
+func (s *Secret) Token() (string, error) { return s.matching(bearerToken) }
+
+func (s *Secret) matching(form *regexp.Regexp) (string, error) {
 	text, err := s.Read()
 	if err != nil || text == "" {
 		return "", err
 	}
-	match := bearerToken.FindStringSubmatch(clean(text))
+	match := form.FindStringSubmatch(clean(text))
 	if match == nil {
 		return "", fmt.Errorf("%s is not valid: expected %s alone, on one line of UTF-8", s.Source(), s.expected())
 	}
