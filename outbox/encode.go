@@ -78,7 +78,7 @@ func encodeChunk(messages []Message) (rows []byte, count int, err error) {
 	for count < min(len(messages), chunkMessages) && len(rows) < chunkBytes {
 		m := messages[count]
 		encoded, err := json.Marshal(row{
-			Topic: m.Topic, Key: m.Key, Headers: m.Headers, Properties: m.Properties,
+			Topic: m.Topic, Key: m.Key, Headers: m.Headers, Properties: storedProperties(m.Properties),
 			Payload: m.Payload, IsText: isText(string(m.Payload)), IsASCII: utf8.RuneCount(m.Payload) == len(m.Payload),
 			Type: m.Type, ContentType: m.ContentType,
 			ID: m.ID, Destination: m.Destination, Exchange: m.Exchange,
@@ -93,6 +93,15 @@ func encodeChunk(messages []Message) (rows []byte, count int, err error) {
 	}
 	rows[len(rows)-1] = ']'
 	return rows, count, nil
+}
+
+// storedProperties turns a Duration into milliseconds. JSON would write its nanoseconds.
+func storedProperties(properties map[string]any) map[string]any {
+	if life, ok := properties["expiration_ms"].(time.Duration); ok {
+		properties = maps.Clone(properties)
+		properties["expiration_ms"] = life.Milliseconds()
+	}
+	return properties
 }
 
 // checkText refuses what a text column cannot hold. JSON would replace invalid

@@ -36,8 +36,8 @@ type Message struct {
 	// Without a "traceparent", they gain that of the context's OpenTelemetry span.
 	Headers map[string]string
 	// Properties are those of one broker, by their names in docs/producing.md, such as
-	// "reply_to" or "partition". They are stored as JSON, so a time.Time suits
-	// "timestamp" and a []byte "key_base64".
+	// "reply_to" or "partition". They are stored as JSON. A time.Time suits
+	// "timestamp", a time.Duration "expiration_ms", and the key's own bytes "key_base64".
 	Properties map[string]any
 
 	// ID is a UUID. The default is a new, time-ordered one.

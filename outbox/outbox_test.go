@@ -126,7 +126,7 @@ func TestEveryFieldReachesItsColumn(t *testing.T) {
 	ids, err := commit(t, conn, outbox.Message{
 		Topic: "to", Key: `k'"\`, Payload: []byte("p"), Type: "ty", ContentType: "c", Headers: map[string]string{"h": "é"},
 		ID: strings.ToUpper(id), Destination: "d", Exchange: "e", LockKey: true,
-		Properties: map[string]any{"app_id": `\u0000`, "timestamp": time.Unix(0, 0).UTC(), "key_base64": []byte{255}},
+		Properties: map[string]any{"app_id": `\u0000`, "timestamp": time.Unix(0, 0).UTC(), "key_base64": []byte{255}, "expiration_ms": time.Second},
 		DeliverAt:  time.Unix(1, 500_000_000).In(time.FixedZone("odd", 3617)), ExpiresAt: time.Unix(2, 0),
 	}, outbox.Message{Topic: "bare", Headers: map[string]string{}})
 	require.NoError(t, err)
@@ -134,7 +134,7 @@ func TestEveryFieldReachesItsColumn(t *testing.T) {
 	assert.Equal(t, []string{`to k'"\ p ty c {"h": "é"} d e 1.5 2 scheduled`, "bare default pending"},
 		column[string](t, conn, `concat_ws(' ', topic, key, payload, type, content_type, headers, destination,
 			exchange, date_part('epoch', deliver_at), date_part('epoch', expires_at), status)`))
-	assert.Equal(t, []string{`{"app_id": "\\u0000", "timestamp": "1970-01-01T00:00:00Z", "key_base64": "/w=="}`, ""},
+	assert.Equal(t, []string{`{"app_id": "\\u0000", "timestamp": "1970-01-01T00:00:00Z", "key_base64": "/w==", "expiration_ms": 1000}`, ""},
 		column[string](t, conn, `concat(properties)`))
 
 	_, err = commit(t, conn, outbox.Message{Topic: "t", Properties: map[string]any{"headers": map[string]string{"h": "\xff"}}})

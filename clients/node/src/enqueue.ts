@@ -3,13 +3,27 @@ import { query, requireTransaction, toBase64 } from "./drivers.js";
 import { TransactionError } from "./errors.js";
 import { identifier } from "./schema.js";
 
+/** What existing consumers rely on, by the names in SQL. The last three are Kafka's, and the others RabbitMQ's. */
+export interface Properties {
+  correlation_id?: string | number | bigint | null;
+  reply_to?: string | null;
+  priority?: number | null;
+  expiration_ms?: number | null;
+  content_encoding?: string | null;
+  app_id?: string | null;
+  headers?: Record<string, unknown> | null;
+  partition?: number | null;
+  timestamp?: Date | number | string | null;
+  /** The key's base64, or its bytes. */
+  key_base64?: string | Uint8Array | null;
+}
+
 /** The named arguments of the SQL function outbox.enqueue, and the schema that has it. */
 export interface EnqueueOptions {
   schema?: string | null;
   key?: string | number | bigint | null;
   headers?: Record<string, unknown> | null;
-  /** By their names in SQL, such as reply_to. */
-  properties?: Record<string, unknown> | null;
+  properties?: Properties | null;
   dedupKey?: string | number | bigint | null;
   lockKey?: boolean | null;
   id?: string | null;
@@ -54,8 +68,10 @@ export async function enqueue(tx: object, topic: string, payload: unknown, optio
     const type = sqlTypes.get(name);
     if (!type) throw new TypeError(`enqueue has no option ${JSON.stringify(name)}`);
     if (value == null) continue;
+    const encoded = name === "properties" ? encodeProperties(value) : name === "headers" ? toJSON(name, value) : text(name, value);
+    if (name === "properties" && encoded === "{}") continue; // only a row with some needs a grant on their column
     sql += `, ${name.replace(/[A-Z]/, "_$&").toLowerCase()} => ?::text::${type}`;
-    values.push(type === "jsonb" ? JSON.stringify(value) : text(name, value));
+    values.push(encoded);
   }
   sql += ")::text AS id";
   const transactionId = handling.getStore()?.transactionId;
@@ -73,15 +89,37 @@ export function encode(payload: unknown): string | Uint8Array | null {
   if (typeof payload === "string") return payload.includes("\0") ? Buffer.from(payload) : payload; // which text cannot hold
   if (payload instanceof ArrayBuffer) return new Uint8Array(payload);
   if (payload === null || payload instanceof Uint8Array) return payload;
+  if (payload === undefined) throw new TypeError("the payload has no JSON form; for a tombstone, pass null");
+  return toJSON("the payload", payload);
+}
+
+function toJSON(name: string, whole: unknown): string {
   // JSON would make {} of these, without a word.
-  const json = JSON.stringify(payload, (_, value: unknown) => {
+  const json = JSON.stringify(whole, (_, value: unknown) => {
     if (value instanceof Promise || value instanceof Map || value instanceof Set) {
-      throw new TypeError(`the payload holds a ${value.constructor.name}, which has no JSON form`);
+      throw new TypeError(`${name} holds a ${value.constructor.name}, which has no JSON form`);
     }
     return value;
   }) as string | undefined;
-  if (json === undefined) throw new TypeError("the payload has no JSON form; for a tombstone, pass null");
+  if (json === undefined) throw new TypeError(`${name} has no JSON form`);
   return json;
+}
+
+function encodeProperties(properties: unknown): string {
+  if (typeof properties !== "object" || !properties || Symbol.iterator in properties) {
+    throw new TypeError("properties must be a plain object");
+  }
+  const given = Object.entries(properties).filter(([, value]) => value != null);
+  return toJSON("properties", Object.fromEntries(given.map(([name, value]) => [name, property(name, value)])));
+}
+
+function property(name: string, value: unknown): unknown {
+  if (name === "key_base64" && value instanceof Uint8Array) return toBase64(value);
+  // JSON would make null of these, which means unset.
+  if ((typeof value === "number" || value instanceof Date) && !Number.isFinite(Number(value))) {
+    throw new TypeError(`the property ${name} cannot be ${String(value)}`);
+  }
+  return typeof value === "bigint" ? String(value) : value;
 }
 
 function text(name: string, value: unknown): string {

@@ -1,4 +1,4 @@
-export { enqueue, type EnqueueOptions } from "./enqueue.js";
+export { enqueue, type EnqueueOptions, type Properties } from "./enqueue.js";
 export { PermanentError, TransactionError } from "./errors.js";
 export type { Message } from "./message.js";
 export type { Database, TransactionOf } from "./databases.js";

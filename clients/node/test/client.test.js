@@ -49,13 +49,16 @@ for (const name of Object.keys(frameworks)) {
       await assert.rejects(undone, /roll back/);
       const expiresAt = new Date("2999-01-01");
       await transaction(async (tx) => {
-        const properties = { timestamp: new Date(0), headers: { n: 1 } };
+        const properties = { timestamp: new Date(0), headers: { n: 1 }, key_base64: Buffer.from([255]), app_id: 1n, priority: null };
+        for (const bad of [new Map([["priority", 1]]), { headers: new Map() }, { priority: NaN }, { timestamp: new Date("") }]) {
+          await assert.rejects(enqueue(tx, "t", "x", { properties: bad }), { name: "TypeError", message: /propert/ });
+        }
         await enqueue(tx, awkward, [awkward], { key: awkward, headers: { a: awkward }, properties, lockKey: true, type: "t", expiresAt });
         assert.equal(await enqueue(tx, "orders.created", null, { dedupKey: "order-42" }), "94152e3b-a299-8790-b434-97999fef2788");
       });
       const [m, tombstone, ...others] = await enqueued(db);
       assert.deepEqual([m.topic, m.key, m.headers, m.type, m.json()], [awkward, awkward, { a: awkward }, "t", [awkward]]);
-      assert.deepEqual(m.properties, { timestamp: "1970-01-01T00:00:00.000Z", headers: { n: 1 } });
+      assert.deepEqual(m.properties, { timestamp: "1970-01-01T00:00:00.000Z", headers: { n: 1 }, key_base64: "/w==", app_id: "1" });
       assert.deepEqual([tombstone.body, others], [null, []]);
       assert.deepEqual(await column("SELECT max(expires_at) FROM outbox.messages"), [expiresAt]);
       await clear(db);

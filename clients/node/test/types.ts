@@ -13,3 +13,5 @@ new Worker(new PrismaClient(), "a", (tx) => tx.effects.count());
 new Worker(new pg.Pool(), "a", (tx) => tx.misspelt());
 // @ts-expect-error Nor has this one.
 new Worker(new PrismaClient(), "a", (tx) => tx.misspelt());
+// @ts-expect-error Properties keep their names in SQL.
+void enqueue({}, "t", "x", { properties: { replyTo: "q" } });

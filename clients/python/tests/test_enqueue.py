@@ -1,6 +1,6 @@
 import asyncio
 import json
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 from uuid import uuid4
@@ -17,13 +17,13 @@ from outbox_relay import TransactionError, enqueue, enqueue_async, testing
 AWKWARD = "100% %s :name::text $1 ? 'größe' 注文"
 LATER = datetime(2999, 1, 1, tzinfo=UTC)
 OPTIONS = {"key": AWKWARD, "headers": {"a": AWKWARD}, "lock_key": True, "type": "t", "expires_at": LATER}
-OPTIONS["properties"] = {"timestamp": LATER, "headers": {"n": 1}}
+OPTIONS["properties"] = {"timestamp": LATER, "headers": {"n": 1}, "expiration_ms": timedelta(seconds=2), "app_id": None}
 
 
 def check(db):
     [m] = testing.enqueued(db)
     assert (m.topic, m.key, m.headers, m.type, m.json()) == (AWKWARD, AWKWARD, {"a": AWKWARD}, "t", [AWKWARD])
-    assert m.properties == {"timestamp": "2999-01-01T00:00:00+00:00", "headers": {"n": 1}}
+    assert m.properties == {"timestamp": "2999-01-01T00:00:00+00:00", "headers": {"n": 1}, "expiration_ms": 2000}
     assert db.execute("SELECT expires_at FROM outbox.messages").fetchone() == (LATER,)
 
 
@@ -116,6 +116,8 @@ def test_payloads_and_bad_options(db):
             (TypeError, {"dedupkey": "x"}),
             (TypeError, {"key": object()}),
             (ValueError, {"deliver_at": datetime(2999, 1, 1)}),
+            (ValueError, {"properties": {"timestamp": datetime(2999, 1, 1)}}),
+            (TypeError, {"properties": {"key_base64": b"AP8="}}),
         ]:
             with pytest.raises(error):
                 enqueue(db, "t", "x", **options)

@@ -1,7 +1,7 @@
 """Enqueue and consume messages inside your own PostgreSQL transactions. For Django, see outbox_relay.django."""
 
 from ._async_worker import AsyncWorker
-from ._enqueue import EnqueueOptions, enqueue, enqueue_async
+from ._enqueue import EnqueueOptions, Properties, enqueue, enqueue_async
 from ._errors import PermanentError, TransactionError
 from ._inbox import Message
 from ._migrate import include_name, migrate
@@ -12,6 +12,7 @@ __all__ = [
     "EnqueueOptions",
     "Message",
     "PermanentError",
+    "Properties",
     "TransactionError",
     "Worker",
     "enqueue",

@@ -2,7 +2,7 @@ import json
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
 from typing import TypedDict, Unpack
@@ -23,13 +23,28 @@ class Handling:
 handling: ContextVar[Handling | None] = ContextVar("outbox_relay.handling", default=None)
 
 
+class Properties(TypedDict, total=False):
+    """What existing consumers rely on. The last three are Kafka's, and the others RabbitMQ's."""
+
+    correlation_id: str | int | UUID | None
+    reply_to: str | None
+    priority: int | None
+    expiration_ms: int | timedelta | None
+    content_encoding: str | None
+    app_id: str | None
+    headers: Mapping[str, object] | None
+    partition: int | None
+    timestamp: datetime | int | str | None
+    key_base64: str | None
+
+
 class EnqueueOptions(TypedDict, total=False):
     """The named arguments of the SQL function outbox.enqueue, and the schema that has it."""
 
     schema: str | None
     key: str | int | UUID | None
     headers: Mapping[str, object] | None
-    properties: Mapping[str, object] | None
+    properties: Properties | None
     dedup_key: str | int | UUID | None
     lock_key: bool
     id: UUID | str | None
@@ -81,7 +96,7 @@ def _as_json(value: object) -> object:
         return value.isoformat()
     if isinstance(value, UUID | Decimal):
         return str(value)
-    raise TypeError(f"a {type(value).__name__} has no JSON form; encode the payload yourself")
+    raise TypeError(f"a {type(value).__name__} has no JSON form; encode it yourself")
 
 
 def _statement(topic: str, payload: object, options: EnqueueOptions) -> tuple[str, list[object]]:
@@ -93,8 +108,10 @@ def _statement(topic: str, payload: object, options: EnqueueOptions) -> tuple[st
     sql = f"SELECT CAST({identifier(DEFAULT if schema is None else schema)}.enqueue("
     sql += "CAST(%s AS text), CAST(%s AS text), payload_binary => CAST(%s AS bytea)"
     for name, value in options.items():
-        if isinstance(value, datetime) and value.utcoffset() is None:
-            raise ValueError(f"{name} has no time zone; use datetime.now(UTC) or the like")
+        _require_zone(name, value)
+        if name == "properties" and isinstance(value, Mapping):
+            # None for an empty one, since only a row with properties needs a grant on their column.
+            value = {key: _property(key, item) for key, item in value.items() if item is not None} or None
         if value is not None:
             sql += f", {name} => CAST(CAST(%s AS text) AS {_TYPES.get(name, 'text')})"
             values.append(encode(value) if _TYPES.get(name) == "jsonb" else _text(name, value))
@@ -103,6 +120,21 @@ def _statement(topic: str, payload: object, options: EnqueueOptions) -> tuple[st
         sql += " WHERE CAST(pg_current_xact_id() AS text) = %s"
         values.append(current.transaction_id)
     return sql, values
+
+
+def _require_zone(name: str, value: object) -> None:
+    if isinstance(value, datetime) and value.utcoffset() is None:
+        raise ValueError(f"{name} has no time zone; use datetime.now(UTC) or the like")
+
+
+def _property(name: str, value: object) -> object:
+    _require_zone(name, value)
+    if name == "expiration_ms" and isinstance(value, timedelta):
+        return value // timedelta(milliseconds=1)
+    if name == "key_base64" and isinstance(value, bytes | bytearray | memoryview):
+        # b64encode returns bytes too, so either reading would send some callers' records to a wrong partition.
+        raise TypeError("key_base64 must be a str: pass base64.b64encode(key).decode()")
+    return value
 
 
 def _text(name: str, value: object) -> str:
