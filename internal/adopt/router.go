@@ -80,7 +80,7 @@ func (r Router) headers() ([]header, error) {
 		case placement == "envelope":
 			problems = append(problems, unmatched(feature, "the relay sends the payload with no envelope; place the column in a header"))
 		case placement == "partition":
-			problems = append(problems, unmatched(feature, "the relay picks the partition from the key"))
+			problems = append(problems, unmatched(feature, "the trigger sets no partition; have writers enqueue with the property partition"))
 		case placed && placement != "header" || name == "" || strings.Contains(name, ":"):
 			problems = append(problems, fmt.Errorf("the header %q must have the form COLUMN or COLUMN:header:NAME", entry))
 		case name == "id" || strings.HasPrefix(strings.ToLower(name), "outbox-"):
@@ -222,7 +222,7 @@ func (r *Router) setRouterOption(option, value string) string {
 			return "the relay sends the payload as it is stored"
 		}
 	case "table.field.event.timestamp":
-		return "a record's timestamp is the time of publishing"
+		return "the trigger sets no timestamp; have writers enqueue with the property timestamp"
 	case "type", "predicate", "negate", "table.op.invalid.behavior", "table.field.event.type",
 		"table.field.additional.missing", "table.fields.additional.error.on.missing", "table.field.event.schema.version",
 		"table.json.payload.null.behavior", "table.json.payload.empty.array.behavior":
