@@ -87,6 +87,10 @@ func TestLimitsAtTheirEdge(t *testing.T) {
 		assert.Equal(t, limit.column, column)
 	}
 
+	// A row of only a topic, a key and a payload takes the trigger's shortcut.
+	requireRefused(t, db.try(`INSERT INTO outbox.messages (topic, key, payload) VALUES ('t', 'k', repeat(repeat('x', 1024), 65536) || 'x')`),
+		"23514", "over the limit of 67108864")
+
 	// The longest key and destination together still fit the index of stuck rows.
 	db.exec(`INSERT INTO outbox.messages (topic, destination, key, status)
 		SELECT 't', (SELECT destination FROM outbox.messages WHERE destination <> 'default'), key, 'retrying'
