@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -63,6 +64,23 @@ func TestA500IsChargedOnlyWhileOthersSucceed(t *testing.T) {
 	for _, m := range slices.Repeat(batch[1:], 2) {
 		require.Equal(t, "pushed_back", publish(t, s, m))
 	}
+}
+
+func TestAnOutageOf500sStopsChargingALoneMessage(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		var s Sink
+		try := func() sinks.Outcome {
+			began := time.Now()
+			s.history.note("lone", answer{kind: failed})
+			defer time.Sleep(trustSuccess * 2 / 3)
+			return s.judge("lone", failed, began)
+		}
+		for range 2 {
+			s.history.note("other", answer{kind: accepted, began: time.Now()})
+			assert.Equal(t, []sinks.Outcome{sinks.Refused, sinks.Refused, sinks.PushedBack, sinks.PushedBack}, []sinks.Outcome{try(), try(), try(), try()})
+		}
+	})
 }
 
 func TestAFailingEndpointGetsARest(t *testing.T) {

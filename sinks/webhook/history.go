@@ -5,7 +5,12 @@ import (
 	"time"
 )
 
-const maxSuspects = 10_000
+const (
+	maxSuspects = 10_000
+	// A success speaks for the endpoint this long. With the default waits that
+	// is too short to kill a lone message that met the start of an outage.
+	trustSuccess = time.Minute
+)
 
 // history tells a message that fails by itself from an endpoint that fails
 // for all. It spans calls, since light traffic has one message in each.
@@ -51,7 +56,7 @@ func (h *history) note(id string, a answer) {
 
 // accuse counts a failure in the call that began then. The message is singled
 // out if another has succeeded since its last try, or beside its first. It
-// stays so while no other fails, or it could not die once traffic has ended.
+// stays so for a while if no other fails, since retries can outpace traffic.
 func (h *history) accuse(id string, began time.Time) (s suspect, singledOut bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -65,7 +70,8 @@ func (h *history) accuse(id string, began time.Time) (s suspect, singledOut bool
 	if other.id == id {
 		other = h.previous
 	}
-	if singledOut = !h.worked.Before(began) || s.strikes > 0 && other.at.Before(h.worked); singledOut {
+	still := s.strikes > 0 && other.at.Before(h.worked) && time.Since(h.worked) < trustSuccess
+	if singledOut = !h.worked.Before(began) || still; singledOut {
 		s.strikes++
 	}
 	s.tries, s.judged, s.alone = s.tries+1, time.Now(), other.at.Before(began)
