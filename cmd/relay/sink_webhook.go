@@ -14,7 +14,7 @@ type webhookSettings struct {
 	URL           config.Secret   `envconfig:"RELAY_WEBHOOK_URL" scope:"address" needed:"true" expect:"an https:// or http:// URL" desc:"Where every message is posted. A user and password in it log in by basic authentication."`
 	Secret        config.Secret   `envconfig:"RELAY_WEBHOOK_SECRET" scope:"login" needed:"true" expect:"secrets of the form whsec_BASE64, separated by commas" desc:"Each adds a signature, so list the old and the new one while you rotate."`
 	Authorization config.Secret   `envconfig:"RELAY_WEBHOOK_AUTHORIZATION" scope:"login" expect:"a header's value, such as Bearer and a token" desc:"Sent as the Authorization header."`
-	Timeout       config.Duration `envconfig:"RELAY_WEBHOOK_TIMEOUT" default:"10s" min:"10ms" max:"20m" desc:"How long a request may take. It never gets more than 40% of RELAY_CLAIM_TIMEOUT."`
+	Timeout       config.Duration `envconfig:"RELAY_WEBHOOK_TIMEOUT" default:"10s" min:"10ms" max:"20m" desc:"How long a request may take. It always gets less than half of RELAY_CLAIM_TIMEOUT."`
 	Concurrency   config.Int      `envconfig:"RELAY_WEBHOOK_CONCURRENCY" default:"64" min:"1" max:"4096" desc:"The most requests in flight. Divided by RELAY_WORKERS, it also caps RELAY_BATCH_SIZE."`
 
 	CAFile   config.Text `envconfig:"RELAY_WEBHOOK_TLS_CA_FILE" expect:"the path of a PEM file" desc:"Authorities to trust for https:// in place of the system's."`
@@ -27,10 +27,7 @@ func (s *webhookSettings) endpoint() (webhook.Endpoint, error) {
 	url, urlErr := s.URL.Read()
 	secrets, secretErr := s.Secret.Read()
 	authorization, authorizationErr := s.Authorization.Read()
-	e := webhook.Endpoint{URL: config.Clean(url), Authorization: config.Clean(authorization)}
-	for _, item := range config.Split(secrets) {
-		e.Secrets = append(e.Secrets, strings.Fields(item)...)
-	}
+	e := webhook.Endpoint{URL: config.Clean(url), Secrets: splitSecrets(secrets), Authorization: config.Clean(authorization)}
 	if urlErr == nil {
 		urlErr = blame(s.URL.Source(), webhook.CheckURL(e.URL))
 	}
@@ -38,6 +35,24 @@ func (s *webhookSettings) endpoint() (webhook.Endpoint, error) {
 		secretErr = blame(s.Secret.Source(), webhook.CheckSecrets(e.Secrets))
 	}
 	return e, errors.Join(urlErr, secretErr, authorizationErr)
+}
+
+// splitSecrets takes commas and white space as separators, except where openssl
+// or base64 has wrapped a long secret. Its rest is too short to be one itself.
+func splitSecrets(text string) (secrets []string) {
+	full := false // the last part fills a line of theirs
+	for _, item := range config.Split(text) {
+		for part := range strings.FieldsSeq(item) {
+			if part = strings.Trim(part, `"'`); full && len(part) <= 24 && !strings.HasPrefix(part, "whsec_") {
+				secrets[len(secrets)-1] += part
+			} else {
+				secrets = append(secrets, part)
+			}
+			n := len(strings.TrimPrefix(part, "whsec_"))
+			full = (n == 64 || n == 76) && !strings.HasSuffix(part, "=")
+		}
+	}
+	return secrets
 }
 
 func (s *webhookSettings) open(*slog.Logger) (sinks.Sink, error) {

@@ -32,7 +32,7 @@ func (s *Sink) Inspect(ctx context.Context, routes []sinks.Route) []sinks.Findin
 	} else if err != nil {
 		add(sinks.Failure, "endpoint", err.Error(), "Start the endpoint, or correct RELAY_WEBHOOK_URL.")
 	} else {
-		add(sinks.Fine, "endpoint", fmt.Sprintf("%s://%s takes connections; a wrong path or secret shows only in a running relay's log and /readyz", t.url.Scheme, t.address), "")
+		add(sinks.Fine, "endpoint", fmt.Sprintf("%s://%s takes connections; a wrong path or secret shows only once a relay sends", t.url.Scheme, t.address), "")
 	}
 	if host := strings.ToLower(t.url.Hostname()); t.url.Scheme == "http" && host != "localhost" && !net.ParseIP(host).IsLoopback() {
 		add(sinks.Warning, "encryption", "messages cross the network unencrypted", "Use an https:// URL.")

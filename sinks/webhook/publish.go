@@ -10,8 +10,8 @@ import (
 	"github.com/outboxrelay/outbox-relay/sinks/internal/refusal"
 )
 
-// Publish posts the messages side by side. It starts no request that could not
-// have its whole timeout, and so returns before the context's deadline.
+// Publish posts the messages side by side. It starts no request that would
+// have too little time, and returns before the context's deadline.
 func (s *Sink) Publish(ctx context.Context, batch []sinks.Message) []sinks.Result {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
@@ -23,8 +23,8 @@ func (s *Sink) Publish(ctx context.Context, batch []sinks.Message) []sinks.Resul
 	if deadline, ok := ctx.Deadline(); ok {
 		budget = deadline.Sub(began)
 	}
-	timeout := min(s.cfg.Timeout, budget/5*4)
-	startBy := began.Add(budget - budget/20 - timeout)
+	endBy := began.Add(budget - budget/20)
+	startBy := endBy.Add(-min(s.cfg.Timeout, budget/5*4))
 
 	answers := make([]answer, len(batch))
 	var requests sync.WaitGroup
@@ -36,7 +36,7 @@ func (s *Sink) Publish(ctx context.Context, batch []sinks.Message) []sinks.Resul
 			answers[i] = answer{kind: unsent, err: fmt.Errorf("not sent yet: %w", err)}
 		} else {
 			requests.Go(func() {
-				answers[i] = s.post(ctx, m, header, timeout)
+				answers[i] = s.post(ctx, m, header, min(s.cfg.Timeout, time.Until(endBy)))
 				s.history.note(m.ID, answers[i])
 				s.gate.leave(answers[i])
 			})

@@ -91,7 +91,7 @@ func (s *Sink) post(call context.Context, m *sinks.Message, header map[string][]
 	case !connected.Load():
 		a.kind, a.err = interrupted, t.unreachable(err)
 	case ctx.Err() != nil:
-		a.kind, a.err = timedOut, fmt.Errorf("the webhook did not answer within %s (RELAY_WEBHOOK_TIMEOUT, and at most 40%% of RELAY_CLAIM_TIMEOUT)",
+		a.kind, a.err = timedOut, fmt.Errorf("the webhook did not answer within %s (RELAY_WEBHOOK_TIMEOUT, and under half of RELAY_CLAIM_TIMEOUT)",
 			timeout.Round(10*time.Millisecond))
 	default:
 		a.kind, a.err = hungUp, fmt.Errorf("the webhook hung up, or did not answer in HTTP: %s", t.censor.quote(err.Error()))

@@ -2,10 +2,13 @@ package webhook
 
 import (
 	"context"
+	"io"
+	"net"
 	"net/http"
 	"slices"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -26,7 +29,7 @@ func TestASlowEndpointFitsTheDeadline(t *testing.T) {
 			for i := range batch {
 				batch[i].AtMostOnce = once
 			}
-			// Requests may start for 0.9 s, and then have 4.8.
+			// Requests may start for 0.9 s, and then have at least 4.8.
 			ctx, cancel := context.WithTimeout(t.Context(), 6*time.Second)
 			defer cancel()
 			results := s.Publish(ctx, batch)
@@ -42,6 +45,22 @@ func TestASlowEndpointFitsTheDeadline(t *testing.T) {
 			assert.Len(t, e.Requests(), tried)
 		})
 	}
+}
+
+func TestARequestGetsNearlyAllOfAShortDeadline(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		s := open(t, Config{Endpoint: fixed("http://localhost", webhooktest.NewSecret())})
+		s.transport.DialContext = func(context.Context, string, string) (net.Conn, error) {
+			ours, theirs := net.Pipe()
+			go func() { _, _ = io.Copy(io.Discard, theirs) }()
+			return ours, nil
+		}
+		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
+		defer cancel()
+		assert.ErrorContains(t, s.Publish(ctx, messages("a"))[0].Err, "did not answer within 1.9s")
+		assert.NoError(t, ctx.Err())
+	})
 }
 
 func TestAMessageThatGetsNoAnswerStepsAside(t *testing.T) {

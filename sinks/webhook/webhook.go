@@ -22,8 +22,8 @@ type Config struct {
 	// Endpoint is called by New and by each Ready, so its secrets can rotate.
 	Endpoint func() (Endpoint, error)
 
-	// Timeout bounds a request, as do four fifths of the time that its call
-	// has. The default is 10 seconds.
+	// Timeout bounds a request, as does its call's deadline.
+	// The default is 10 seconds.
 	Timeout time.Duration
 
 	// Concurrency is the most requests in flight. The default is 64.
