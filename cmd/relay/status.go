@@ -146,10 +146,17 @@ func printDetails(w io.Writer, overview *admin.Overview, withCounts bool) {
 	}
 	for _, s := range overview.Destinations {
 		owner := term.Word(s.Destination) + inOutbox(s.Outbox)
-		printProblems(w, owner, s.Problems)
-		if isWaiting(s) {
-			fmt.Fprintf(w, "\n? %s: messages are pending, and nothing was sent in the last %s\n"+
-				"  Next: if this lasts, the relay's /readyz names the cause; `%s` tests the broker\n", owner, admin.QuietAfter, admin.Command(s.Outbox, "doctor"))
+		for _, p := range s.Problems {
+			if cause := s.Causes[p.Kind]; cause != "" {
+				p.Text += ", for example after: " + cause
+			}
+			printProblems(w, owner, []admin.Problem{p})
+		}
+		next := term.Line(s.WhenStuck())
+		if isWaiting(s) && s.Flow.Quiet() {
+			fmt.Fprintf(w, "\n? %s: messages are pending, and nothing was sent in the last %s\n  Next: if this lasts, %s\n", owner, admin.QuietAfter, next)
+		} else if s.Outage.Error != "" && !slices.ContainsFunc(s.Problems, func(p admin.Problem) bool { return p.Next == s.WhenStuck() }) {
+			fmt.Fprintf(w, "\n? %s: messages wait for their destination\n  Next: if this lasts, %s\n", owner, next)
 		}
 	}
 }
@@ -177,7 +184,9 @@ func printProblems(w io.Writer, owner string, problems []admin.Problem) {
 	}
 }
 
-func isWaiting(s admin.Status) bool { return len(s.Problems) == 0 && s.Flow.Quiet() }
+func isWaiting(s admin.Status) bool {
+	return len(s.Problems) == 0 && (s.Flow.Quiet() || s.Outage.Error != "")
+}
 
 func stateOf(s admin.Status) string {
 	switch {

@@ -55,7 +55,7 @@ func (s *Status) lagProblems() []Problem {
 		"if it does not drain, check RELAY_RATE_LIMIT and RELAY_WORKERS; `" + Command(s.Outbox, "doctor") + "` tests the database and the broker"}
 	if s.Flow.Quiet() {
 		p.Text += " while nothing is being sent"
-		p.Next = "the relay's /readyz names the cause; `" + Command(s.Outbox, "doctor") + "` tests the broker"
+		p.Next = s.WhenStuck()
 	}
 	if s.Flow.Growing() {
 		p.Text = "the backlog is growing, and " + p.Text

@@ -37,6 +37,8 @@ type Status struct {
 	DrainSeconds *float64       `json:"drain_seconds"`
 	LastSentAt   time.Time      `json:"last_sent_at,omitzero"`
 	BlockedKeys  outboxdb.Count `json:"blocked_keys"`
+	// Causes has the last error of one dead and one retrying message.
+	Causes map[string]string `json:"causes,omitempty"`
 
 	outboxdb.Service
 	Problems []Problem `json:"problems"`
@@ -110,7 +112,7 @@ func (a *Admin) newStatus(destination string, now time.Time, m *outboxdb.Measure
 	pending, retrying, held := m.Counts["pending"], m.Counts["retrying"], m.Counts["held"]
 	s := Status{
 		At: now, Outbox: a.Outbox, admin: a,
-		Destination: destination, Counts: m.Counts, LastSentAt: m.LastSent, BlockedKeys: m.BlockedKeys, Service: m.Service,
+		Destination: destination, Counts: m.Counts, LastSentAt: m.LastSent, BlockedKeys: m.BlockedKeys, Service: m.Service, Causes: m.Causes,
 		Backlog:       outboxdb.Count{N: pending.N + retrying.N + held.N, Capped: retrying.Capped || held.Capped, Estimated: pending.Estimated},
 		OldestSeconds: max(m.Waited["pending"], m.Waited["retrying"], m.Waited["held"]).Seconds(),
 		InPerSecond:   m.UnfinishedRate,
@@ -134,6 +136,16 @@ func (a *Admin) newStatus(destination string, now time.Time, m *outboxdb.Measure
 	return s
 }
 
+// WhenStuck says what to do if pending messages do not leave.
+func (s *Status) WhenStuck() string { return whenStuck(s.Outbox, s.Outage, s.At) }
+
+func whenStuck(outbox string, o outboxdb.Outage, now time.Time) string {
+	if o.Error != "" {
+		return fmt.Sprintf("mend what failed a publish %s ago: %s", term.Duration(now.Sub(o.At)), o.Error)
+	}
+	return "the relay's /readyz names the cause; `" + Command(outbox, "doctor") + "` tests the broker"
+}
+
 func (s *Status) findProblems(now time.Time, served []string) {
 	s.Problems = []Problem{}
 	add := func(kind, next, format string, args ...any) {
@@ -153,8 +165,7 @@ func (s *Status) findProblems(now time.Time, served []string) {
 	case s.Relays == 0 && waiting && (!sending || s.Flow.Oldest >= growingAfter && !s.seenMoving):
 		add("no_relay", startRelay(s.Destination), "messages wait, and no relay is connected")
 	case s.Paused == nil && s.Flow.Stalled():
-		add("stalled", "the relay's /readyz names the cause; `"+Command(s.Outbox, "doctor")+"` tests the broker",
-			"nothing is being sent, and a message has waited %s", term.Duration(s.Flow.Oldest))
+		add("stalled", s.WhenStuck(), "nothing is being sent, and a message has waited %s", term.Duration(s.Flow.Oldest))
 	}
 	if s.Paused != nil {
 		add("paused", Command(s.Outbox, "resume --destination "+name), "paused %s ago %s", term.Duration(now.Sub(s.Paused.At)), s.Paused.By())

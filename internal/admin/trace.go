@@ -139,7 +139,7 @@ func (t *Trace) whyUnconfirmed() (why, next string) {
 	case m.Status == "held":
 		return "it waits its turn in a key that has been freed", ""
 	}
-	return "it waits for a relay to send it", "if this lasts, the relay's /readyz names the cause and `" + relay("doctor") + "` tests the broker"
+	return "it waits for a relay to send it", "if this lasts, " + whenStuck(t.Outbox, t.Outage, t.Now)
 }
 
 // ConsumerEvents says what the inbox in a consumer's database knows of a

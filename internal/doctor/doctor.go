@@ -133,6 +133,7 @@ func (e *exam) examineOutbox(ctx context.Context, pool *pgxpool.Pool) {
 			e.destination = d.Name
 			e.run(ctx, "messages", e.messages)
 			e.run(ctx, "pause", e.pause)
+			e.run(ctx, "delivery", e.outage)
 			e.run(ctx, "repeats", e.repeats)
 		}
 		if e.destination = ""; e.shared != nil {

@@ -72,6 +72,23 @@ func (e *exam) pause(ctx context.Context, x outboxdb.Exam) error {
 	return err
 }
 
+// outage only warns of an old one, since its relay may have been stopped to mend it.
+func (e *exam) outage(ctx context.Context, x outboxdb.Exam) error {
+	o, err := x.Outage(ctx, e.destination)
+	if errors.Is(err, pgx.ErrNoRows) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	report := e.warn
+	if time.Since(o.At) < 30*time.Second {
+		report = e.fail
+	}
+	report("Mend that cause, and the relay sends them within seconds.",
+		"messages of destination %q wait, and a relay could not publish at %s: %s", e.destination, term.Time(o.At), o.Error)
+	return nil
+}
+
 func (e *exam) repeats(ctx context.Context, x outboxdb.Exam) error {
 	at, err := x.RepeatedAt(ctx, e.destination)
 	if errors.Is(err, pgx.ErrNoRows) {

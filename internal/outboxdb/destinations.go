@@ -58,6 +58,7 @@ type Service struct {
 	Relays     int     `json:"relays"`      // connected now
 	EverServed bool    `json:"ever_served"` // a relay has started for it at some time
 	Paused     *Action `json:"paused"`
+	Outage     Outage  `json:"outage,omitzero"`
 	// RepeatedAt is when a relay with transactions last could not rule out that it sent rows twice.
 	RepeatedAt time.Time `json:"-"`
 }
@@ -74,4 +75,5 @@ func (db *DB) queueService(b *pgx.Batch, destination string, v *Service) {
 	oneRow(b.Queue(serviceSQL, destination, ApplicationName(db.schema, destination)), &v.Relays, &v.EverServed)
 	queuePause(b, destination, &v.Paused)
 	oneRow(b.Queue(repeatedSQL, destination), instant{&v.RepeatedAt})
+	oneRow(b.Queue(outageSQL, destination), instant{&v.Outage.At}, &v.Outage.Error)
 }

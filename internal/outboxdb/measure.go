@@ -50,6 +50,7 @@ type Measure struct {
 	BlockedKeys Count
 	LastSent    time.Time
 	Retries     Retries
+	Causes      map[string]string // the last error of one dead and one retrying row
 	Hazards     []Hazard
 	// UnfinishedRate is how many of the unfinished rows were written a second, over the last minute.
 	UnfinishedRate float64
@@ -77,6 +78,7 @@ func (s Store) Measure(ctx context.Context, destinations []string) (measures []M
 		for i, destination := range destinations {
 			measures[i].queueCounts(b, destination)
 			measures[i].queueSent(b, destination)
+			measures[i].queueCauses(b, destination)
 			measures[i].Retries.queue(b, destination)
 			s.db.queueService(b, destination, &measures[i].Service)
 		}
@@ -115,6 +117,15 @@ func (m *Measure) queueCounts(b *pgx.Batch, destination string) {
 	}
 	eachRow(b.Queue(`SELECT count(*) FROM (`+heldKeysSQL+`) keys`, destination, BeforeAllKeys.Lane, "", keyCap+1),
 		[]any{&n}, func() { m.BlockedKeys = capped(n, keyCap) })
+}
+
+func (m *Measure) queueCauses(b *pgx.Batch, destination string) {
+	m.Causes = map[string]string{}
+	var cause string
+	for _, status := range []string{"dead", "retrying"} {
+		eachRow(b.Queue(`SELECT last_error`+firstOf(status, `last_error`)+` WHERE last_error <> ''`, destination, 1),
+			[]any{&cause}, func() { m.Causes[status] = cause })
+	}
 }
 
 // queueSent counts the sent rows among the newest final ones. The planner's

@@ -71,6 +71,7 @@ func (c *openClaim) Settle(ctx context.Context, batch *rules.Batch, deleteSent b
 	}
 	b := &pgx.Batch{}
 	c.queueRelease(b, batch.Releases())
+	c.queueOutage(b, batch)
 	c.hold.queueRenewal(b)
 	if c.lockTimeout != 0 {
 		b.Queue(`SELECT pg_stat_force_next_flush()`) // or these marks would show in a later Stamp, as someone else's

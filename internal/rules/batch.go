@@ -21,6 +21,9 @@ type Batch struct {
 	lineOf   []*line
 	byKey    map[Key]*line
 	troubled bool
+
+	undecided int // the first row with an unknown outcome, if there is a cause
+	cause     error
 }
 
 // line is one key's rows in order, or a single row without a key.
@@ -139,7 +142,9 @@ func (b *Batch) Record(wave []int, results []sinks.Result) {
 			l.waiting = l.waiting[1:]
 			b.finish(l)
 		case verdict.Status == Unchanged:
-			l.failed = true
+			if l.failed = true; b.cause == nil {
+				b.undecided, b.cause = i, results[n].Err
+			}
 		default:
 			for _, later := range l.waiting[1:] {
 				// A lower seq committed late, and does not wait for this one.
@@ -155,6 +160,14 @@ func (b *Batch) Record(wave []int, results []sinks.Result) {
 // Troubled reports whether a row has failed, or held rows are due to be freed.
 // The batch should then be settled soon, and take no more rows.
 func (b *Batch) Troubled() bool { return b.troubled }
+
+// Undecided returns the first row whose outcome was unknown and why, or nil.
+func (b *Batch) Undecided() (*Row, error) {
+	if b.cause == nil {
+		return nil, nil
+	}
+	return &b.Rows[b.undecided], b.cause
+}
 
 // Queued reports whether some key has a row that waits for an earlier one's wave.
 func (b *Batch) Queued() bool {

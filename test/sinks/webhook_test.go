@@ -64,12 +64,18 @@ func TestAWebhooksOutageKillsNothingAndShowsNoSecret(t *testing.T) {
 	relay.AwaitUnready("404 Not Found: cannot POST")
 	_, readiness := relay.Get("/readyz")
 	assert.Equal(t, 20, r.Count(`status = 'pending'`))
+	for _, args := range []string{"status", "status --json", "trace " + ids[0], "doctor"} {
+		out := command(r, args)
+		assert.Contains(t, out, "404 Not Found: cannot POST", args)
+		assert.NotContains(t, out, "hunter2", args)
+	}
+	assert.Regexp(t, `FAILURE +delivery`, command(r, "doctor"))
 
 	e.Handle(answering(http.StatusInternalServerError, ""))
 	r.AwaitRows(5, `pushbacks >= 3 AND last_error LIKE '%500 Internal Server Error: cannot POST%'`)
 	assert.Zero(t, r.Count(`attempts > 0`))
 	shown := command(r, "status") + command(r, "trace "+ids[0]) + command(r, "doctor")
-	assert.Contains(t, shown, "500 Internal Server Error")
+	assert.Contains(t, shown, "5 retrying, for example after: the webhook answered 500")
 	assert.Contains(t, shown, e.Addr+" takes connections")
 	assert.NotRegexp(t, "hunter2|"+regexp.QuoteMeta(e.Secret[6:]), shown+readiness+relay.Log())
 
@@ -78,6 +84,7 @@ func TestAWebhooksOutageKillsNothingAndShowsNoSecret(t *testing.T) {
 	e.Handle(nil)
 	r.Start()
 	r.Audit(0)
+	assert.NotContains(t, command(r, "status")+command(r, "doctor"), "404", "the outage is over")
 }
 
 func TestAPoisonMessageHoldsOnlyItsKeyOnAWebhook(t *testing.T) {
