@@ -85,7 +85,7 @@ func (e *exam) outage(ctx context.Context, x outboxdb.Exam) error {
 		report = e.fail
 	}
 	report("Mend that cause, and the relay sends them within seconds.",
-		"messages of destination %q wait, and a relay could not publish at %s: %s", e.destination, term.Time(o.At), o.Error)
+		"messages of destination %q wait, since a relay's last publish failed: %s", e.destination, o.Error)
 	return nil
 }
 
