@@ -261,7 +261,7 @@ func (d *dispatcher) startWorker(group []int, poll *outboxdb.Poll, stay bool) *w
 	w.stay, w.settled = stay, d.floor.settled
 	r := &w.request
 	r.Epoch, r.Passed, r.LastSeq = d.floor.epoch, d.floor.passedIDs(), d.floor.lastSeq
-	r.Rows, r.Bytes = d.batchRows(), d.batchBytes
+	r.Rows, r.Bytes = w.holder.fit(d.batchRows()), d.batchBytes
 	for _, lane := range group {
 		cursors := d.lanes.cursors[lane].open(&d.floor, lane, poll.Lanes[lane].Head, max(1, r.Rows/len(group)))
 		w.cursors, r.Floors, r.Cursors = append(w.cursors, cursors), append(r.Floors, d.floor.lanes[lane]), append(r.Cursors, cursors.list...)
@@ -299,7 +299,7 @@ func (d *dispatcher) finish(w *worker) {
 	case w.err != nil:
 		d.monitor.report(partDelivery, w.err)
 		d.backOff()
-	case w.tookOver:
+	case w.tookOver && w.rows == 0:
 		d.next = time.Time{}
 	case w.claimed == 0:
 		d.sawRival = time.Now()

@@ -1,7 +1,9 @@
 package engine
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net/url"
@@ -33,6 +35,9 @@ type holder struct {
 	producer transactional.Producer // or nil
 	receipts int64                  // that it knows of
 
+	mostRows int   // in a receipt; halved when the broker finds one too large
+	gap      error // that the database has yet to note
+
 	// Another relay's last renewal, and since when rows have waited without a newer one.
 	rivalRenewed, waitingSince time.Time
 }
@@ -43,7 +48,7 @@ func newHolder(c Config) *holder {
 	if open == nil {
 		return nil
 	}
-	return &holder{open: open, number: rand.Int64() | 1, shard: c.shard, destination: c.Destination}
+	return &holder{open: open, number: rand.Int64() | 1, shard: c.shard, destination: c.Destination, mostRows: rules.MostReceiptRows}
 }
 
 func (h *holder) bid() *outboxdb.Bid {
@@ -58,6 +63,14 @@ func (h *holder) bid() *outboxdb.Bid {
 		bid.Stale = h.rivalRenewed
 	}
 	return bid
+}
+
+// fit cuts a batch down to what a receipt can list.
+func (h *holder) fit(rows int) int {
+	if h == nil {
+		return rows
+	}
+	return min(rows, h.mostRows)
 }
 
 // stopWaiting is for when no row waits.
@@ -110,26 +123,39 @@ func (w *worker) takeOver(ctx context.Context, hold *outboxdb.Hold) (err error) 
 		return err
 	}
 	todo := rules.Reconcile(last, hold.Receipts)
-	if todo.Gap != nil {
-		w.monitor.update(func(s *State) { s.ReceiptGaps++ })
-		w.monitor.log.Error("messages may be sent twice, though none is lost", "producer", name, "error", todo.Gap)
-	}
 	// From here on the broker has a receipt, so its absence always means that it was lost.
 	if todo.Missing {
+		w.reportGap(name, todo.Gap) // while the evidence lasts
+		h.gap = cmp.Or(todo.Gap, h.gap)
 		if err := h.producer.Record(openCtx, todo.Encode()); err != nil {
 			return err
 		}
 	}
-	marked, err := hold.TakeOver(ctx, h.number, todo, w.deleteSent)
-	if err != nil {
+	marked, err := hold.TakeOver(ctx, h.number, todo.Receipt, todo.Gap != nil || h.gap != nil, w.deleteSent)
+	if outboxdb.IsLockTimeout(err) {
+		return fmt.Errorf("another transaction has locked a row that was sent, and nothing more can go until that ends: %w", err)
+	} else if err != nil {
 		return fmt.Errorf("mark the rows of the last one: %w", err)
 	}
-	h.receipts = todo.Number
-	w.monitor.update(func(s *State) { s.Settled[rules.Sent] += uint64(marked) })
+	if !todo.Missing {
+		w.reportGap(name, todo.Gap) // only now, since a claim that had ended would have seen an old count
+	}
+	h.receipts, h.gap = todo.Number, nil
+	w.monitor.update(func(s *State) {
+		s.Takeovers++
+		s.Settled[rules.Sent] += uint64(marked)
+	})
 	if hold.Former != h.number || marked > 0 {
 		w.monitor.log.Info("took over the broker's transactions", "producer", name, "committed_but_unmarked", marked)
 	}
 	return nil
+}
+
+func (w *worker) reportGap(name string, gap error) {
+	if gap != nil {
+		w.monitor.update(func(s *State) { s.ReceiptGaps++ })
+		w.monitor.log.Error("messages may be sent twice, though none is lost", "producer", name, "error", gap)
+	}
 }
 
 // transact sends the batch's first wave as one transaction. That is all of its rows that can go.
@@ -147,6 +173,9 @@ func (w *worker) transact(ctx context.Context) error {
 		}
 		// A holder that cannot send does not renew, so that another relay gets to try.
 		if err := w.land(ctx, wave); err != nil {
+			if errors.Is(err, transactional.ErrReceiptTooLarge) {
+				h.mostRows = max(1, len(rows)/2)
+			}
 			return err
 		}
 	}

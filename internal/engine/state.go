@@ -25,6 +25,7 @@ type State struct {
 	Publishes   [sinks.PushedBack + 1]uint64 // by outcome
 	Settled     map[rules.Status]uint64
 	Purged      uint64
+	Takeovers   uint64    // of the broker's transactions
 	ReceiptGaps uint64    // takeovers that could not rule out sending rows twice
 	Latency     Histogram // seconds from insert to confirm
 	Delays      Spread    // the same, for quantiles

@@ -90,7 +90,12 @@ type report struct {
 // that memory does not grow with the number of workers.
 func (w *worker) run() {
 	w.request.Largest = w.batchBytes
-	if tooLarge := w.attempt(); !tooLarge || w.largeRow.Acquire(w.life.accepting, 1) != nil {
+	tooLarge := w.attempt()
+	// Among many outboxes, a producer that is not used at once may have to make room before its next turn.
+	if w.tookOver && w.life.accepting.Err() == nil {
+		tooLarge = w.attempt()
+	}
+	if !tooLarge || w.largeRow.Acquire(w.life.accepting, 1) != nil {
 		return
 	}
 	defer w.largeRow.Release(1)
@@ -230,9 +235,9 @@ func (w *worker) keepsWaiting() bool {
 	return w.heated || unread&^w.batch.Unfinished() != 0
 }
 
-// fail reports an error. A locked row is none, since it stops only its lane.
+// fail reports an error. A locked row is none, since it stops only its lane, except under a holder.
 func (w *worker) fail(err error) {
-	if !outboxdb.IsLockTimeout(err) {
+	if !outboxdb.IsLockTimeout(err) || w.holder != nil {
 		w.err = cmp.Or(w.err, err)
 		return
 	}

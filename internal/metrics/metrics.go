@@ -49,6 +49,8 @@ var families = []family{
 	}},
 	{name: "purged_total", help: "Final rows that retention deleted.",
 		collect: func(r *reading, s series) { s.counter(r.Purged) }},
+	{name: "takeovers_total", help: "Times that this relay started a transactional producer for Kafka.",
+		collect: func(r *reading, s series) { s.counter(r.Takeovers) }},
 	{name: "transaction_gaps_total", help: "Times that the record of the last Kafka transaction was lost or did not match, so that rows may have gone twice.",
 		collect: func(r *reading, s series) { s.counter(r.ReceiptGaps) }},
 	{name: "delivery_seconds", help: "Time from a row's insert, or its due time, to the broker's confirm.",

@@ -84,8 +84,8 @@ func (h *Hold) queueRenewal(b *pgx.Batch) {
 }
 
 // TakeOver marks the rows of a receipt, makes the bidder the holder and commits. It returns how many rows it marked.
-// Success shows that the claim has lasted until now.
-func (h *Hold) TakeOver(ctx context.Context, holder int64, todo rules.Takeover, deleteSent bool) (int, error) {
+// With repeats it notes that rows may go twice. Success shows that the claim has lasted until now.
+func (h *Hold) TakeOver(ctx context.Context, holder int64, receipt rules.Receipt, repeats, deleteSent bool) (int, error) {
 	c, b, renewed := h.claim, &pgx.Batch{}, 0
 	var (
 		ids           [][16]byte
@@ -96,14 +96,14 @@ func (h *Hold) TakeOver(ctx context.Context, holder int64, todo rules.Takeover, 
 		place         pgtype.TID
 		seq           int64
 	)
-	for _, r := range todo.Rows {
+	for _, r := range receipt.Rows {
 		ids, seqs, created, replays = append(ids, r.ID), append(seqs, r.Seq), append(created, r.CreatedMicros), append(replays, r.Replays)
 	}
 	eachRow(b.Queue(receiptedSQL, c.destination, ids, seqs, created, replays), []any{&place, &seq}, func() {
 		indexes = append(indexes, len(sent.Rows))
 		sent.Rows, sent.Verdicts = append(sent.Rows, rules.Row{Seq: seq, Place: placeOf(place)}), append(sent.Verdicts, rules.Verdict{Status: rules.Sent})
 	})
-	countRows(b.Queue(renewSQL, c.destination, holder, todo.Number, todo.Gap != nil), &renewed)
+	countRows(b.Queue(renewSQL, c.destination, holder, receipt.Number, repeats), &renewed)
 	if err := c.send(ctx, b); err != nil {
 		return 0, err
 	}

@@ -8,10 +8,14 @@ package transactional
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
+
+// ErrReceiptTooLarge is wrapped by the results of a commit that may work with fewer messages.
+var ErrReceiptTooLarge = errors.New("the list of the batch's rows is too large, so batches will be smaller")
 
 // Sink may be one that publishes only in transactions.
 type Sink interface {

@@ -11,6 +11,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"github.com/outboxrelay/outbox-relay/internal/transactional"
 	"github.com/outboxrelay/outbox-relay/sinks"
 )
 
@@ -46,6 +47,13 @@ func (tx *transaction) run(ctx context.Context, receipt func([]int) []byte) erro
 	tx.readRecords()
 	if err := tx.lookUpTopics(ctx); err != nil {
 		return err
+	}
+	for name, t := range tx.topics {
+		if known, seen := tx.by.partitions[name]; seen && len(t.leaders) > known {
+			return fmt.Errorf("topic %q has gained partitions, which takes a new producer", name)
+		} else if !seen && t.problem.Err == nil {
+			tx.by.partitions[name] = len(t.leaders)
+		}
 	}
 	for sending := tx.plan(); len(sending) > 0; sending = tx.plan() {
 		if err := tx.by.client.BeginTransaction(); err != nil {
@@ -210,7 +218,7 @@ func (tx *transaction) judge(ctx context.Context, round []*queue, stateErr error
 		}
 	}
 	if isAny(stateErr, kerr.MessageTooLarge, kerr.RecordListTooLarge) {
-		stateErr = fmt.Errorf("%w; raise its max.message.bytes to %d, or lower RELAY_BATCH_SIZE", stateErr, defaultMaxBytes)
+		stateErr = fmt.Errorf("%w; see its max.message.bytes and RELAY_KAFKA_MAX_REQUEST_BYTES: %w", transactional.ErrReceiptTooLarge, stateErr)
 	}
 	if stateErr != nil {
 		return fmt.Errorf("write to the state topic %q: %w", tx.sink.stateTopic, stateErr)

@@ -101,6 +101,22 @@ func TestANewProducerFencesTheLastAndGetsItsReceipt(t *testing.T) {
 	sinktest.Finds(t, sink, nil, loggedIn, `^ok transactions: .* have a coordinator`, `^ok transactions: .* may be read and written`, oneCopy)
 }
 
+func TestAnAddedPartitionCostsAProducerAndNoPushback(t *testing.T) {
+	t.Parallel()
+	needBroker(t)
+	sink, batch := newSink(t, withTransactions(kafka.Config{})), messages(broker.CreateTopic(t, 1, nil), 2, 2)
+	p, _ := open(t, sink, "shop")
+	requireAll(t, sinks.Confirmed, "", commit(t, p, batch[:1]))
+	_, err := admin(t).CreatePartitions(t.Context(), 1, batch[0].Topic)
+	require.NoError(t, err)
+	broker.CreateTopic(t, 1, nil) // the broker applies changes in order
+
+	batch[1].Properties = map[string]json.RawMessage{"partition": []byte("1")}
+	requireAll(t, sinks.Unknown, "has gained partitions", commit(t, p, batch[1:]))
+	p, _ = open(t, sink, "shop")
+	requireAll(t, sinks.Confirmed, "", commit(t, p, batch[1:]))
+}
+
 // It is not parallel, since it changes the broker's protocol for transactions.
 func TestAForbiddenTopicIsRefusedAloneInATransaction(t *testing.T) {
 	needBroker(t)

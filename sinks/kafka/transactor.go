@@ -33,11 +33,12 @@ var errNeedsTransaction = errors.New("the Kafka sink has a transactional id, so 
 // transactor is franz-go's transactional producer for one destination of one outbox.
 // After any failure but a refused record it is closed, and the relay opens another.
 type transactor struct {
-	*producer // for its client and partitioner
-	sink      *Sink
-	name      string // the transactional id, and the key of its receipts
-	squeeze   atomic.Bool
-	idleSince atomic.Pointer[time.Time] // nil while it is in use
+	*producer  // for its client and partitioner
+	sink       *Sink
+	name       string         // the transactional id, and the key of its receipts
+	partitions map[string]int // of each topic when the client learnt it, which it seldom does again
+	squeeze    atomic.Bool
+	idleSince  atomic.Pointer[time.Time] // nil while it is in use
 }
 
 // Transactions is for the relay's own use.
@@ -51,7 +52,7 @@ func (s *Sink) Transactions() transactional.Open {
 func (s *Sink) transactionalIDOf(name string) string { return s.transactionalID + "/" + name }
 
 func (s *Sink) openTransactor(ctx context.Context, name string, timeout time.Duration) (transactional.Producer, []byte, error) {
-	t := &transactor{sink: s, name: s.transactionalIDOf(name)}
+	t := &transactor{sink: s, name: s.transactionalIDOf(name), partitions: map[string]int{}}
 	client, err := kgo.NewClient(slices.Concat(s.patientOptions(), []kgo.Opt{
 		kgo.TransactionalID(t.name), kgo.TransactionTimeout(min(timeout, longestTransaction)),
 		kgo.ManualFlushing(), kgo.RecordPartitioner(kgo.ManualPartitioner()), kgo.RecordRetries(recordRetries),
@@ -89,6 +90,9 @@ func (t *transactor) takeOver(ctx context.Context) ([]byte, error) {
 		return nil, err
 	}
 	if err := t.fence(ctx); err != nil {
+		if ctx.Err() != nil {
+			err = fmt.Errorf("%w; its transaction cannot end while one of its partitions has too few replicas in sync, which `relay doctor` shows", ctx.Err())
+		}
 		return nil, fmt.Errorf("fence the last producer: %w", err)
 	}
 	end, err := t.findEnd(ctx)

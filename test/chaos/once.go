@@ -33,7 +33,7 @@ var (
 		{kill, theHolder}, {killUnmarked, theHolder}, {killInFlight, theHolder}, {restart, theHolder}, {freeze, theHolder},
 		{reset, theHolder}, {drop, theHolder}, {delayBroker, theHolder}, {dropBroker, theHolder}, {dropDatabase, theHolder},
 	}
-	ignoreReceipts = plant{"ignore the last receipt", audit.Repeated, &edit{"internal/outboxdb/hold.go", "range todo.Rows {", "range todo.Rows[:0] {"}}
+	ignoreReceipts = plant{"ignore the last receipt", audit.Repeated, &edit{"internal/outboxdb/hold.go", "range receipt.Rows {", "range receipt.Rows[:0] {"}}
 )
 
 // onceSchedule has many short faults for the one relay that sends, and a few that outlast its claim.

@@ -27,6 +27,9 @@ type onceRig struct {
 
 func newOnceRig(t *testing.T, settings ...string) *onceRig {
 	t.Parallel()
+	if rig.SharedKafka(t).StandIn() {
+		t.Skip("needs Apache Kafka itself")
+	}
 	r := &onceRig{Rig: rig.New(t, rig.Kafka)}
 	r.stateTopic = "state." + r.Topic
 	r.settings = append([]string{"RELAY_KAFKA_TRANSACTIONS=true", "RELAY_KAFKA_TRANSACTIONAL_ID=" + r.Topic, "RELAY_KAFKA_STATE_TOPIC=" + r.stateTopic}, settings...)
@@ -153,9 +156,8 @@ func TestAReplayIsTheOnlyRepeat(t *testing.T) {
 	first := r.start()
 	r.Audit(0)
 	require.NoError(t, first.Kill())
-	r.Command(nil, "replay", "--yes", ids[0])
-	r.AwaitRows(1, `replays = 1`)
-	r.start()
+	r.start() // which takes over only once it has a row to send
+	require.Contains(t, r.Command(nil, "replay", ids[0]), "Replayed 1")
 	require.Equal(t, 1, r.Audit(0).Duplicates)
 }
 
@@ -233,6 +235,25 @@ func TestMarksThatAFailoverLostAreReported(t *testing.T) {
 		UPDATE outbox.messages SET status = 'pending' WHERE seq > 1`)
 	relay.AwaitLog("lost commits in a failover")
 	require.Equal(t, 1, r.Audit(0).Duplicates, "the last transaction's row is known")
+}
+
+func TestBatchesShrinkUntilTheirReceiptFits(t *testing.T) {
+	r := newOnceRig(t, "RELAY_KAFKA_MAX_REQUEST_BYTES=8KiB")
+	r.Commit(rig.Spread(600, "key", 100)...)
+	relay := r.start()
+	require.Zero(t, r.Audit(0).Duplicates)
+	require.Contains(t, relay.Log(), "RELAY_KAFKA_MAX_REQUEST_BYTES")
+}
+
+func TestALockedRowStopsATransactionalRelayAndItSaysSo(t *testing.T) {
+	r := newOnceRig(t)
+	r.Commit(rig.Spread(5, "key", 5)...)
+	locker := r.Begin()
+	_, err := locker.Exec(t.Context(), `SELECT FROM outbox.messages LIMIT 1 FOR UPDATE`)
+	require.NoError(t, err)
+	r.start().AwaitUnready("another transaction has locked a row")
+	require.NoError(t, locker.Rollback(t.Context()))
+	require.Zero(t, r.Audit(0).Duplicates)
 }
 
 func TestTransactionsAreRefusedWithSettingsThatDoNotFit(t *testing.T) {
