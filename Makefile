@@ -3,8 +3,14 @@ TESTFLAGS ?=
 GOLANGCI_LINT ?= golangci-lint
 DURATION ?= 2m
 
+# As the relay is packaged, so that all builds but the race detector's share what they compile.
+export CGO_ENABLED := 0
+export GOFLAGS += -trimpath
+
 # These need libraries that the product's own go.mod stays free of.
 side_modules := bench test/cloudevents test/compat
+# Tests often wait for a server, which leaves room for one more.
+packages_at_once := $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 # Results depend on servers that Go's test cache cannot see, hence -count=1.
 go_test := go test -count=1 -timeout=20m $(TESTFLAGS)
 
@@ -15,10 +21,10 @@ help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
 
 build: ## Build bin/relay
-	go build -trimpath -o bin/relay ./cmd/relay
+	go build -o bin/relay ./cmd/relay
 
 install: ## Install relay into GOBIN, by default ~/go/bin
-	go install -trimpath ./cmd/relay
+	go install ./cmd/relay
 
 servers: ## Install the servers that the tests start, if they are missing
 	@go run ./internal/testenv/install
@@ -31,7 +37,7 @@ dev: ## Run a stack with traffic and dead letters, to look at the dashboard
 	@go run ./examples/dev
 
 test: servers ## Run the tests on real servers, with the race detector
-	$(go_test) -race $(PKG)
+	CGO_ENABLED=1 $(go_test) -race -p $(packages_at_once) $(PKG)
 
 test-faults: servers ## Run the slow fault tests, and more seeds of the simulation
 	$(go_test) -tags faults ./test/faults ./test/consumers ./test/sinks ./sinks/sqs

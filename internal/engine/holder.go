@@ -122,25 +122,25 @@ func (w *worker) takeOver(ctx context.Context, hold *outboxdb.Hold) (err error) 
 	if h.producer, last, err = h.open(openCtx, name, w.claimTimeout); err != nil {
 		return err
 	}
-	todo := rules.Reconcile(last, hold.Receipts)
+	plan := rules.Reconcile(last, hold.Receipts)
 	// From here on the broker has a receipt, so its absence always means that it was lost.
-	if todo.Missing {
-		w.reportGap(name, todo.Gap) // while the evidence lasts
-		h.gap = cmp.Or(todo.Gap, h.gap)
-		if err := h.producer.Record(openCtx, todo.Encode()); err != nil {
+	if plan.Missing {
+		w.reportGap(name, plan.Gap) // while the evidence lasts
+		h.gap = cmp.Or(plan.Gap, h.gap)
+		if err := h.producer.Record(openCtx, plan.Encode()); err != nil {
 			return err
 		}
 	}
-	marked, err := hold.TakeOver(ctx, h.number, todo.Receipt, todo.Gap != nil || h.gap != nil, w.deleteSent)
+	marked, err := hold.TakeOver(ctx, h.number, plan.Receipt, plan.Gap != nil || h.gap != nil, w.deleteSent)
 	if outboxdb.IsLockTimeout(err) {
 		return fmt.Errorf("another transaction has locked a row that was sent, and nothing more can go until that ends: %w", err)
 	} else if err != nil {
 		return fmt.Errorf("mark the rows of the last one: %w", err)
 	}
-	if !todo.Missing {
-		w.reportGap(name, todo.Gap) // only now, since a claim that had ended would have seen an old count
+	if !plan.Missing {
+		w.reportGap(name, plan.Gap) // only now, since a claim that had ended would have seen an old count
 	}
-	h.receipts, h.gap = todo.Number, nil
+	h.receipts, h.gap = plan.Number, nil
 	w.monitor.update(func(s *State) {
 		s.Takeovers++
 		s.Settled[rules.Sent] += uint64(marked)

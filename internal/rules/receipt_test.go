@@ -36,12 +36,12 @@ func TestOnlyANewerReceiptMarksRows(t *testing.T) {
 		"empty":                  {[]byte{}, 6, 6, 0, true, "unreadable"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			todo := Reconcile(c.last, c.marked)
-			require.Equal(t, []any{c.number, c.rows, c.missing}, []any{todo.Number, len(todo.Rows), todo.Missing})
+			plan := Reconcile(c.last, c.marked)
+			require.Equal(t, []any{c.number, c.rows, c.missing}, []any{plan.Number, len(plan.Rows), plan.Missing})
 			if c.gap == "" {
-				require.NoError(t, todo.Gap)
+				require.NoError(t, plan.Gap)
 			} else {
-				require.ErrorContains(t, todo.Gap, c.gap)
+				require.ErrorContains(t, plan.Gap, c.gap)
 			}
 		})
 	}

@@ -92,13 +92,13 @@ func Build(ctx context.Context, packages ...string) (*Workspace, error) {
 	if err != nil {
 		return nil, err
 	}
-	args := []string{"-C", strings.TrimSpace(string(root)), "build", "-buildvcs=false", "-o", w.Dir()}
+	args := []string{"-C", strings.TrimSpace(string(root)), "build", "-buildvcs=false", "-ldflags=-w", "-o", w.Dir()}
 	for _, pkg := range packages {
 		args = append(args, Module+"/"+pkg)
 	}
 	// The compiler and its scratch files belong to the workspace, so an interrupted build leaves nothing.
 	build := exec.Command("go", args...)
-	build.Env = append(os.Environ(), "GOTMPDIR="+w.Dir())
+	build.Env = append(os.Environ(), "GOTMPDIR="+w.Dir(), "CGO_ENABLED=0")
 	if err := w.run(ctx, "build", build); err != nil {
 		w.Close()
 		return nil, err
