@@ -5,7 +5,7 @@ DURATION ?= 2m
 
 # As the relay is packaged, so that all builds but the race detector's share what they compile.
 export CGO_ENABLED := 0
-export GOFLAGS += -trimpath
+export GOFLAGS := $(shell go env GOFLAGS) -trimpath
 
 # These need libraries that the product's own go.mod stays free of.
 side_modules := bench test/cloudevents test/compat
