@@ -20,8 +20,9 @@ type plant struct {
 var plants = []plant{
 	{"mark before the confirm", audit.Lost, &edit{
 		"sinks/rabbitmq/round.go",
-		"sinks.Result{Outcome: sinks.Unknown, Err: gaveUp}",
-		"sinks.Result{Outcome: sinks.Confirmed}",
+		// A lost link can end a publish before its wait does, so both count as confirms.
+		"case !f.answered():",
+		"case !f.answered() || f.channel.IsClosed(): *f.result = sinks.Result{Outcome: sinks.Confirmed}; case false:",
 	}},
 	{"ignore returns", audit.Lost, &edit{
 		"sinks/rabbitmq/round.go",
