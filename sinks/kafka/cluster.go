@@ -73,11 +73,11 @@ func newTopic(name string, meta kmsg.MetadataResponseTopic) *topic {
 	return t
 }
 
-// isForbidden takes an answer to a request for the topic's authorized operations.
-func isForbidden(t kmsg.MetadataResponseTopic) bool {
+// forbids takes a topic from fetchPermissions.
+func forbids(t kmsg.MetadataResponseTopic, operation kmsg.ACLOperation) bool {
 	const untold = math.MinInt32
 	return t.ErrorCode == kerr.TopicAuthorizationFailed.Code ||
-		t.ErrorCode == 0 && t.AuthorizedOperations != untold && t.AuthorizedOperations&(1<<kmsg.ACLOperationWrite) == 0
+		t.ErrorCode == 0 && t.AuthorizedOperations != untold && t.AuthorizedOperations&(1<<operation) == 0
 }
 
 func checkTopicName(name string) error {
@@ -122,6 +122,13 @@ func fetchMetadata(ctx context.Context, client *kgo.Client, topics []string, adj
 			req.Topics = append(req.Topics, kmsg.MetadataRequestTopic{Topic: &name})
 		}
 		return req.RequestWith(ctx, client)
+	})
+}
+
+// fetchPermissions is the topics' metadata with what the user may do to them. It creates none.
+func fetchPermissions(ctx context.Context, client *kgo.Client, topics []string) (*kmsg.MetadataResponse, error) {
+	return fetchMetadata(ctx, client, topics, func(req *kmsg.MetadataRequest) {
+		req.AllowAutoTopicCreation, req.IncludeTopicAuthorizedOperations = false, true
 	})
 }
 

@@ -45,9 +45,7 @@ func (s *Sink) Inspect(ctx context.Context, routes []sinks.Route) []sinks.Findin
 		return []sinks.Finding{s.loginFailure(err)}
 	}
 	defer client.Close()
-	meta, err := fetchMetadata(ctx, client, names, func(req *kmsg.MetadataRequest) {
-		req.AllowAutoTopicCreation, req.IncludeTopicAuthorizedOperations = false, true
-	})
+	meta, err := fetchPermissions(ctx, client, names)
 	if err != nil {
 		return []sinks.Finding{s.loginFailure(err)}
 	}
@@ -109,7 +107,7 @@ func (s *Sink) inspectAccess(t kmsg.MetadataResponseTopic) sinks.Finding {
 		return warning("topic", create, "topic %q does not exist; the relay will ask for one with the broker's defaults", name)
 	case errors.Is(err, kerr.UnknownTopicOrPartition):
 		return failure("topic", create, "topic %q does not exist", name)
-	case isForbidden(t):
+	case forbids(t, kmsg.ACLOperationWrite):
 		return failure("topic", allow, "the relay's user may not write to topic %q", name)
 	case err != nil:
 		return failure("topic", "Look at it with `kafka-topics.sh --describe`.", "topic %q: %v", name, err)

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -38,19 +37,16 @@ func (s *Sink) inspectCoordinator(ctx context.Context, client *kgo.Client) sinks
 
 func (s *Sink) inspectStateTopic(ctx context.Context, client *kgo.Client) []sinks.Finding {
 	name := s.stateTopic
-	meta, err := fetchMetadata(ctx, client, []string{name}, func(req *kmsg.MetadataRequest) {
-		req.AllowAutoTopicCreation, req.IncludeTopicAuthorizedOperations = false, true
-	})
+	meta, err := fetchPermissions(ctx, client, []string{name})
 	if err != nil || len(meta.Topics) != 1 {
 		return []sinks.Finding{failure(checkTransactions, "Look at it with `kafka-topics.sh --describe`.", "no answer about the state topic %q: %v", name, err)}
 	}
 	t := meta.Topics[0]
-	mayRead := t.AuthorizedOperations == math.MinInt32 || t.AuthorizedOperations&(1<<kmsg.ACLOperationRead) != 0
 	switch err := errorFor(t.ErrorCode); {
 	case errors.Is(err, kerr.UnknownTopicOrPartition):
 		return []sinks.Finding{warning(checkTransactions, "Unless the relay's user may create topics, run "+stateTopicCommand(name)+".",
 			"the state topic %q does not exist; the relay will create it for its first message", name)}
-	case isForbidden(t), err == nil && !mayRead:
+	case forbids(t, kmsg.ACLOperationWrite), forbids(t, kmsg.ACLOperationRead):
 		return []sinks.Finding{failure(checkTransactions, "Allow both with `kafka-acls.sh --add --operation Read --operation Write`.",
 			"the relay's user may not both read and write the state topic %q", name)}
 	case err != nil:

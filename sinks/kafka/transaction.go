@@ -267,16 +267,14 @@ func (tx *transaction) refuseForbidden(ctx context.Context, round []*queue) (boo
 		names = append(names, q.id.topic)
 	}
 	slices.Sort(names)
-	meta, err := fetchMetadata(ctx, tx.by.client, slices.Compact(names), func(req *kmsg.MetadataRequest) {
-		req.AllowAutoTopicCreation, req.IncludeTopicAuthorizedOperations = false, true
-	})
+	meta, err := fetchPermissions(ctx, tx.by.client, slices.Compact(names))
 	if err != nil {
 		return false, err
 	}
 	found := false
 	for _, t := range meta.Topics {
 		for _, q := range tx.queues {
-			if t.Topic != nil && *t.Topic == q.id.topic && isForbidden(t) {
+			if t.Topic != nil && *t.Topic == q.id.topic && forbids(t, kmsg.ACLOperationWrite) {
 				tx.failAll(q, sinks.Refused, noRoute{q.describe(kerr.TopicAuthorizationFailed)})
 				found = true
 			}
