@@ -100,7 +100,7 @@ type variable struct {
 
 // Decode implements envconfig.Decoder.
 func (v *variable) Decode(text string) error {
-	v.text = clean(text)
+	v.text = Clean(text)
 	return nil
 }
 
@@ -114,9 +114,9 @@ func (v *variable) base() *variable { return v }
 
 func (v *variable) required() bool { return v.tag.Get("needed") == "true" }
 
-// clean drops what env files leave around a value: spaces, a carriage return,
+// Clean drops what env files leave around a value: spaces, a carriage return,
 // and the pair of quotes that docker --env-file passes on.
-func clean(text string) string {
+func Clean(text string) string {
 	text = strings.TrimSpace(text)
 	if len(text) >= 2 && (text[0] == '"' || text[0] == '\'') {
 		if inner, closed := strings.CutSuffix(text[1:], text[:1]); closed && !strings.Contains(inner, text[:1]) {
@@ -126,14 +126,11 @@ func clean(text string) string {
 	return text
 }
 
-// Clean takes the space and quotes from around a file's value, as Load does for a variable's.
-func Clean(text string) string { return clean(text) }
-
 // Split cuts a list at commas and line ends, and leaves out empty items.
 func Split(text string) []string {
 	var items []string
 	for item := range strings.FieldsFuncSeq(text, func(r rune) bool { return r == ',' || r == '\n' }) {
-		if item = clean(item); item != "" {
+		if item = Clean(item); item != "" {
 			items = append(items, item)
 		}
 	}

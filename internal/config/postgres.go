@@ -19,7 +19,7 @@ func (s *Secret) Postgres() (string, *pgx.ConnConfig, error) {
 	if err != nil || text == "" {
 		return "", nil, err
 	}
-	text = clean(text)
+	text = Clean(text)
 	conn, err := parsePostgres(s.Source(), text)
 	if err != nil {
 		return "", nil, err

@@ -39,7 +39,7 @@ func (s Scope) Name(plain string) string {
 }
 
 // Given reports whether the environment has a value for a name, whatever its default.
-func Given(name string) bool { return clean(os.Getenv(name)) != "" }
+func Given(name string) bool { return Clean(os.Getenv(name)) != "" }
 
 // IsOwn reports whether the variable is read from a destination's own name.
 func (v *variable) IsOwn() bool { return v.own != "" }
@@ -70,7 +70,7 @@ func (s Scope) choose(group []field) {
 		switch {
 		case v.is("process"):
 		case given(f, own), v.is("own") && !s.Sole, v.is("login") && ownAddress:
-			v.own, v.text = own, clean(os.Getenv(own))
+			v.own, v.text = own, Clean(os.Getenv(own))
 		case !s.Sole && !given(f, v.plainName()):
 			v.unsetToo = own
 		}

@@ -55,7 +55,7 @@ func (s *Secret) matching(form *regexp.Regexp) (string, error) {
 	if err != nil || text == "" {
 		return "", err
 	}
-	match := form.FindStringSubmatch(clean(text))
+	match := form.FindStringSubmatch(Clean(text))
 	if match == nil {
 		return "", fmt.Errorf("%s is not valid: expected %s alone, on one line of UTF-8", s.Source(), s.expected())
 	}
@@ -76,7 +76,7 @@ func (s *Secret) expected() string { return s.tag.Get("expect") }
 func (*Secret) parse(string) bool { return true }
 
 func (s *Secret) load() (err error) {
-	s.file = clean(os.Getenv(s.Name() + fileSuffix))
+	s.file = Clean(os.Getenv(s.Name() + fileSuffix))
 	if s.file != "" && s.text != "" {
 		s.file = ""
 		return fmt.Errorf("%s and %[1]s%s are both set: expected only one", s.Name(), fileSuffix)

@@ -45,7 +45,7 @@ func Shards(file *Text) ([]Shard, error) {
 		}
 		source := fmt.Sprintf("%s: line %d", file.Name(), i+1)
 		name, url, _ := strings.Cut(strings.TrimPrefix(line, "export "), "=")
-		name, url = clean(name), clean(url)
+		name, url = Clean(name), Clean(url)
 		switch {
 		case !shardName.MatchString(name) || slices.Contains(keywords, name) || !addressStart.MatchString(url):
 			err = fmt.Errorf("%s is not valid: expected name=URL, with a name of letters, digits, _ . and -", source)
